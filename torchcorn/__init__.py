@@ -1,0 +1,55 @@
+"""TensorFlow 1 image pipelines in PyTorch: the same files and the same numbers."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torchcorn.data.dataset import TFRecordDataset as TFRecordDataset
+    from torchcorn.errors import CheckFailed as CheckFailed
+    from torchcorn.errors import InputError as InputError
+    from torchcorn.evaluation.evaluate import evaluate as evaluate
+    from torchcorn.evaluation.predict import predict as predict
+    from torchcorn.exporting.export import export as export
+    from torchcorn.interop.compare import compare as compare
+    from torchcorn.interop.export_tf import export_tf as export_tf
+    from torchcorn.interop.import_tf import import_tf as import_tf
+    from torchcorn.model.build import build_model as build_model
+    from torchcorn.model.loading import load as load
+    from torchcorn.packing.pack import pack as pack
+    from torchcorn.records.examples import read_examples as read_examples
+    from torchcorn.records.verify import verify as verify
+    from torchcorn.reporting.page import report as report
+    from torchcorn.training.train import train as train
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that commands which need no torch never import it.
+_HOMES = {
+    "CheckFailed": "errors",
+    "InputError": "errors",
+    "TFRecordDataset": "data.dataset",
+    "build_model": "model.build",
+    "compare": "interop.compare",
+    "evaluate": "evaluation.evaluate",
+    "export": "exporting.export",
+    "export_tf": "interop.export_tf",
+    "import_tf": "interop.import_tf",
+    "load": "model.loading",
+    "pack": "packing.pack",
+    "predict": "evaluation.predict",
+    "read_examples": "records.examples",
+    "report": "reporting.page",
+    "train": "training.train",
+    "verify": "records.verify",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'torchcorn' has no attribute {name!r}")
+    return getattr(import_module(f"torchcorn.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,54 @@
+"""The `torchcorn` program: finds a command, and turns errors into messages and exit codes."""
+
+import logging
+import sys
+from importlib import import_module
+from typing import Any
+
+import click
+
+from torchcorn import __version__
+from torchcorn.errors import CheckFailed, InputError
+from torchcorn.terminal import printable
+
+# Each command is `command` in the module of its name, which imports heavy libraries only when it runs.
+COMMANDS = (
+    "demo pack inspect verify index recipes train evaluate predict export import-tf compare report"
+).split()  # fmt: skip
+
+
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time: a progress bar swaps stderr to print above itself.
+        print(printable(record.getMessage(), keep="\n"), file=sys.stderr, flush=True)
+
+
+class _Program(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return COMMANDS
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return import_module(f"torchcorn.cli.{cmd_name.replace('-', '_')}").command if cmd_name in COMMANDS else None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        logger = logging.getLogger("torchcorn")
+        handler = _StderrHandler()
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (InputError, CheckFailed, OSError) as error:
+            logger.error("Error: %s", error)
+            ctx.exit(1 if isinstance(error, CheckFailed) else 2)
+        finally:
+            logger.removeHandler(handler)
+            logger.propagate = True
+
+
+@click.group(cls=_Program, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="torchcorn")
+def main() -> None:
+    """Train image models from photos or TFRecords with TensorFlow 1's arithmetic, in PyTorch."""

@@ -1,0 +1,1 @@
+"""The Dataset, sample order and augmentation."""

@@ -1,0 +1,22 @@
+"""The errors that users are meant to read. Each message names the thing and the way out."""
+
+from importlib import import_module
+from types import ModuleType
+
+
+class InputError(ValueError):
+    """A file, recipe or option cannot be used. Commands exit with 2."""
+
+
+class CheckFailed(RuntimeError):
+    """The input was usable, but the result cannot be trusted. Commands exit with 1."""
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say which extra provides it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f'{purpose} needs {module}. In the torchcorn checkout, run: pip install ".[{extra}]"'
+        ) from error

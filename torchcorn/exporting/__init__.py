@@ -1,0 +1,1 @@
+"""A predictor as a file that runs without torchcorn."""

@@ -1,0 +1,1 @@
+"""TensorFlow checkpoints, graphs and the comparison."""

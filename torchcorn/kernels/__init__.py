@@ -1,0 +1,1 @@
+"""Fast CPU operators. They know tensors and nothing else."""

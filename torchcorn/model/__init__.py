@@ -1,0 +1,1 @@
+"""Layer list to nn.Module; preprocessing; the predictor."""

@@ -1,0 +1,1 @@
+"""Photo folders and public formats to records: sources, splitting, writing."""

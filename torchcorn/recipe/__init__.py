@@ -1,0 +1,1 @@
+"""Typed, frozen settings; the layer list and its shapes. No torch."""

@@ -1,0 +1,1 @@
+"""TFRecord framing, Example fields, offsets and image layout. No torch."""

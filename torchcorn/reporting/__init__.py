@@ -1,0 +1,1 @@
+"""The HTML report and TensorBoard events: views of a run."""

@@ -1,0 +1,1 @@
+"""State, one step with no I/O, and a loop that only schedules."""
