@@ -1,0 +1,129 @@
+"""Stride-1 convolution, bias, ReLU and 2x2 max-pooling as one operator."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from torchcorn.kernels import memory
+from torchcorn.kernels.dispatch import channels_last, kernels_apply, needs_stock_gradients, pad_axis, stock_gradients
+
+if TYPE_CHECKING:
+    from torchcorn.kernels.native.epilogue import ConvShape
+
+Padding = Literal["same", "valid"]
+
+_FILTER_SIZES = ((3, 3), (5, 5))
+_LARGEST_DIRECT_PATCH = 100  # floats; beyond it Winograd is faster
+
+
+def conv_block(
+    images: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    padding: Padding = "same",
+    relu: bool = False,
+    pool: Padding | None = None,
+) -> torch.Tensor:
+    """Convolve NCHW images with OIHW weights; then ReLU and 2x2 max-pooling, if asked for.
+
+    "same" pooling keeps an odd last row or column, and "valid" drops it. What the kernels do not cover runs on stock
+    torch, which also reports any mistake in the shapes.
+    """
+    options = _Options(padding, relu, pool)
+    if not (kernels_apply(images, weight, bias) and options.covers(images, weight, bias)):
+        return options.stock(images, weight, bias)
+
+    from torchcorn.kernels.native.simd import STRIP
+
+    filters = len(weight)
+    weight = pad_axis(weight, 0, STRIP)
+    bias = weight.new_zeros(len(weight)) if bias is None else pad_axis(bias, 0, STRIP).contiguous()
+    if not _is_direct(weight):
+        images, weight = channels_last(pad_axis(images, 1, STRIP)), pad_axis(weight, 1, STRIP)
+    output = _ConvBlock.apply(images, weight, bias, options)
+    return output if filters == len(weight) else channels_last(output[:, :filters])
+
+
+@dataclass(frozen=True)
+class _Options:
+    padding: Padding
+    relu: bool
+    pool: Padding | None
+
+    def stock(self, images: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        output = functional.conv2d(images, weight, bias, padding=self.padding)
+        output = output.relu() if self.relu else output
+        return functional.max_pool2d(output, 2, ceil_mode=self.pool == "same") if self.pool else output
+
+    def covers(self, images: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:
+        return (
+            images.ndim == 4
+            and weight.shape[2:] in _FILTER_SIZES
+            and weight.shape[1] == images.shape[1]
+            and (bias is None or bias.shape == weight.shape[:1])
+            and self.padding in ("same", "valid")
+            and self._convolved(min(images.shape[2:]), weight.shape[2]) > 0
+        )
+
+    def shape(self, images: torch.Tensor, weight: torch.Tensor) -> "ConvShape":
+        from torchcorn.kernels.native.epilogue import ConvShape
+
+        count, channels, height, width = images.shape
+        filters, _, size, _ = weight.shape
+        padding = size // 2 if self.padding == "same" else 0
+        rows, columns = self._convolved(height, size), self._convolved(width, size)
+        pool = 2 if self.pool else 1
+        pooled = -(-rows // pool), -(-columns // pool)
+        return ConvShape(
+            count, height, width, channels, filters, size, padding, rows, columns, pool, *pooled, self.relu
+        )
+
+    def _convolved(self, length: int, size: int) -> int:
+        length -= 0 if self.padding == "same" else size - 1
+        return length - length % 2 if self.pool == "valid" else length
+
+
+def _is_direct(weight: torch.Tensor) -> bool:
+    _, channels, height, width = weight.shape
+    return channels < 8 and channels * height * width <= _LARGEST_DIRECT_PATCH
+
+
+class _ConvBlock(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, images: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, options: _Options
+    ) -> torch.Tensor:
+        from torchcorn.kernels.native import direct, winograd
+
+        shape = options.shape(images, weight)
+        size = shape.filters, shape.out_height, shape.out_width
+        output = memory.empty_images(shape.images, *size)
+        winners = memory.empty_images(shape.images * shape.has_winners, *size, dtype=np.uint8)
+        (direct if _is_direct(weight) else winograd).forward(shape, images, weight, bias, output, winners)
+        ctx.save_for_backward(images, weight, bias, winners)
+        ctx.options = options
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        from torchcorn.kernels.native import direct, winograd
+        from torchcorn.kernels.native.simd import STRIP
+
+        images, weight, bias, winners = ctx.saved_tensors
+        if needs_stock_gradients(gradient):
+            return *stock_gradients(ctx.options.stock, (images, weight, bias), gradient), None
+        for_images, for_weight = ctx.needs_input_grad[:2]
+        gradient, winners = channels_last(gradient), channels_last(winners)
+        if _is_direct(weight) and not for_images:
+            return None, *direct.backward(ctx.options.shape(images, weight), images, gradient, winners), None
+
+        # A first layer seldom needs its input's gradient, so the direct kernel leaves that case to Winograd's.
+        channels = images.shape[1]
+        images, weight = channels_last(pad_axis(images, 1, STRIP)), pad_axis(weight, 1, STRIP)
+        shape = ctx.options.shape(images, weight)
+        *padded, bias_gradient = winograd.backward(shape, images, weight, gradient, winners, for_images, for_weight)
+        return *(found if found is None else found[:, :channels] for found in padded), bias_gradient, None

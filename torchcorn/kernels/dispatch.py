@@ -1,0 +1,61 @@
+"""When a kernel may stand in for stock torch, and how its gradient gives way again."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch.autograd import forward_ad
+
+
+def kernels_apply(*tensors: torch.Tensor | None) -> bool:
+    """Whether these are ordinary float32 CPU tensors, and nothing is recording or rewriting torch's operators."""
+    if (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch.is_autocast_enabled("cpu")
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+    ):
+        return False
+    return all(tensor is None or _is_plain(tensor) for tensor in tensors)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.is_cpu
+        and tensor.dtype == torch.float32
+        and tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_neg())
+        and tensor.numel() > 0
+        and torch._C._has_storage(tensor)  # The gradients of `is_grads_batched` have none.
+        and forward_ad.unpack_dual(tensor).tangent is None
+    )
+
+
+def needs_stock_gradients(gradient: torch.Tensor) -> bool:
+    """Inside a backward pass: whether its result will be differentiated again, or is otherwise beyond the kernels."""
+    return torch.is_grad_enabled() or not kernels_apply(gradient)
+
+
+def stock_gradients(
+    stock: Callable[..., torch.Tensor], inputs: Sequence[torch.Tensor | None], gradient: torch.Tensor
+) -> list[torch.Tensor | None]:
+    """The gradient of each input, by running `stock(*inputs)` under autograd."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        # Through aliases, the search stops here even if one input was computed from another.
+        aliases = [tensor if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        wanted = {index: alias for index, alias in enumerate(aliases) if alias is not None and alias.requires_grad}
+        found = torch.autograd.grad(stock(*aliases), [*wanted.values()], gradient, create_graph=create_graph)
+    by_index = dict(zip(wanted, found, strict=True))
+    return [by_index.get(index) for index in range(len(inputs))]
+
+
+def channels_last(images: torch.Tensor) -> torch.Tensor:
+    return images.contiguous(memory_format=torch.channels_last)
+
+
+def pad_axis(tensor: torch.Tensor, axis: int, multiple: int) -> torch.Tensor:
+    """Append zeros along one axis, up to a multiple."""
+    missing = -tensor.shape[axis] % multiple
+    return torch.nn.functional.pad(tensor, (0, 0) * (tensor.ndim - 1 - axis) + (0, missing)) if missing else tensor

@@ -1,0 +1,172 @@
+"""Pointers and vectors for numba, which has neither in a usable form. LLVM lowers the vectors to any CPU.
+
+A kernel's `Floats` or `Bytes` argument is passed as a tensor and arrives as a pointer to its first element.
+Vectors take `+ - * /` and comparisons, lane by lane.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.typing.templates import ConcreteTemplate, infer_global
+from numba.extending import NativeValue, lower_builtin, models, register_model, unbox
+
+from torchcorn.kernels.native.target import BLOCKING
+
+LANES, ROWS, STRIP = BLOCKING
+LINE = 16  # floats in a cache line
+
+FLOAT_LANES = ir.VectorType(ir.FloatType(), LANES)
+_INT_LANES = ir.VectorType(ir.IntType(32), LANES)
+_BYTE_LANES = ir.VectorType(ir.IntType(8), LANES)
+
+
+class Pointer(types.CPointer):
+    """A C pointer that also takes `pointer + elements`."""
+
+    def __init__(self, dtype: Any) -> None:
+        super().__init__(dtype)
+        self.name = f"Pointer({dtype})"
+
+
+class Lanes(types.Type):
+    """One register's worth of floats, or of truth values."""
+
+    def __init__(self, bits: int) -> None:
+        self.bits = bits
+        super().__init__(f"Lanes({LANES} x {bits})")
+
+
+if TYPE_CHECKING:
+    Floats = Bytes = Ints = Table = Vector = Mask = Any
+else:
+    Floats, Bytes, Ints = Pointer(types.float32), Pointer(types.uint8), Pointer(types.int32)
+    Table = Pointer(Floats)
+    Vector, Mask = Lanes(32), Lanes(1)
+
+register_model(Pointer)(models.PointerModel)
+
+
+@register_model(Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, lanes: Lanes) -> None:
+        super().__init__(manager, lanes, FLOAT_LANES if lanes.bits == 32 else ir.VectorType(ir.IntType(1), LANES))
+
+
+@unbox(Pointer)
+def _unbox_tensor(pointer: Pointer, tensor: ir.Value, unboxer: Any) -> Any:
+    boxed = unboxer.pyapi.call_method(tensor, "data_ptr")
+    address = unboxer.pyapi.long_as_voidptr(boxed)
+    unboxer.pyapi.decref(boxed)
+    value = unboxer.builder.bitcast(address, unboxer.context.get_value_type(pointer))
+    return NativeValue(value, is_error=unboxer.pyapi.c_api_error())
+
+
+# Emitters write LLVM instructions. The matrix kernel and the transforms are put together from them.
+
+
+def emit_load(builder: ir.IRBuilder, pointer: ir.Value, lanes: ir.Type = FLOAT_LANES) -> ir.Value:
+    return builder.load(builder.bitcast(pointer, lanes.as_pointer()), align=1)
+
+
+def emit_store(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.Value) -> None:
+    builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=1)
+
+
+def emit_splat(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
+    first = builder.insert_element(FLOAT_LANES(ir.Undefined), scalar, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, _INT_LANES(None))
+
+
+def emit_multiply_add(builder: ir.IRBuilder, left: ir.Value, right: ir.Value, addend: ir.Value) -> ir.Value:
+    return _emit_call(builder, f"llvm.fmuladd.v{LANES}f32", FLOAT_LANES, [left, right, addend])
+
+
+def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
+    """Ask for a cache line. It is only a hint: the address need not be valid."""
+    read, keep, data = (ir.IntType(32)(flag) for flag in (0, 3, 1))
+    address = builder.bitcast(pointer, cgutils.voidptr_t)
+    _emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, read, keep, data])
+
+
+def emit_step(builder: ir.IRBuilder, pointer: ir.Value, count: ir.Value | int, stride: ir.Value | int = 1) -> ir.Value:
+    """`pointer + count * stride`."""
+    count, stride = (cgutils.intp_t(value) if isinstance(value, int) else value for value in (count, stride))
+    return builder.gep(pointer, [builder.mul(count, stride)])
+
+
+def _emit_call(builder: ir.IRBuilder, name: str, result: ir.Type, arguments: Sequence[ir.Value]) -> ir.Value:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def instruction(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Make an emitter, a function of a builder and LLVM values, callable from compiled code."""
+
+    def define(emit: Callable[..., Any]) -> Any:
+        def name() -> None: ...
+
+        name.__name__ = name.__qualname__ = emit.__name__
+        _overload(name, emit, result, *parameters)
+        return name
+
+    return define
+
+
+def _overload(function: Callable[..., Any], emit: Callable[..., Any], result: Any, *parameters: Any) -> None:
+    class Typing(ConcreteTemplate):
+        key = function
+        cases = (result(*parameters),)
+
+    @lower_builtin(function, *parameters)
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> ir.Value:
+        value = emit(builder, *arguments)
+        return context.get_dummy_value() if result is types.void else value
+
+    infer_global(function, types.Function(Typing))
+
+
+for _pointer in (Floats, Bytes, Ints):
+    _overload(operator.add, emit_step, _pointer, _pointer, types.intp)
+_overload(operator.add, ir.IRBuilder.fadd, Vector, Vector, Vector)
+_overload(operator.sub, ir.IRBuilder.fsub, Vector, Vector, Vector)
+_overload(operator.mul, ir.IRBuilder.fmul, Vector, Vector, Vector)
+_overload(operator.truediv, ir.IRBuilder.fdiv, Vector, Vector, Vector)
+_overload(operator.eq, lambda builder, left, right: builder.fcmp_ordered("==", left, right), Mask, Vector, Vector)
+_overload(operator.le, lambda builder, left, right: builder.fcmp_ordered("<=", left, right), Mask, Vector, Vector)
+
+load = instruction(Vector, Floats)(emit_load)
+store = instruction(types.void, Floats, Vector)(emit_store)
+splat = instruction(Vector, types.float32)(emit_splat)
+multiply_add = instruction(Vector, Vector, Vector, Vector)(emit_multiply_add)
+prefetch = instruction(types.void, Floats)(emit_prefetch)
+where = instruction(Vector, Mask, Vector, Vector)(ir.IRBuilder.select)
+
+
+@instruction(Vector, Vector)
+def sqrt(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    return _emit_call(builder, f"llvm.sqrt.v{LANES}f32", FLOAT_LANES, [vector])
+
+
+@instruction(Mask, Vector, Vector)
+def beats(builder: ir.IRBuilder, candidate: ir.Value, best: ir.Value) -> ir.Value:
+    """Torch's rule for a maximum: the first of equals stays, and NaN wins."""
+    return builder.or_(builder.fcmp_ordered(">", candidate, best), builder.fcmp_unordered("uno", candidate, candidate))
+
+
+@instruction(Vector, Bytes)
+def load_bytes(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
+    return builder.sitofp(builder.zext(emit_load(builder, pointer, _BYTE_LANES), _INT_LANES), FLOAT_LANES)
+
+
+@instruction(types.void, Bytes, Vector)
+def store_bytes(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.Value) -> None:
+    emit_store(builder, pointer, builder.trunc(builder.fptosi(vector, _INT_LANES), _BYTE_LANES))
+
+
+@instruction(types.void, Ints, Vector)
+def store_ints(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.Value) -> None:
+    emit_store(builder, pointer, builder.fptosi(vector, _INT_LANES))

@@ -1,0 +1,155 @@
+"""The transforms of Winograd's F(4x4, 3x3) and F(4x4, 5x5), applied to LANES channels at once.
+
+Multiplying two polynomials is evaluating both at enough points, multiplying the values, and interpolating. Correlation
+is the transpose of that in one argument, so TILE outputs of a filter g over `span = TILE + size - 1` inputs d are
+
+    y = A' [(G g) * (B d)]
+
+with one row of A, G and B for each point. A and G evaluate (powers of the point), B interpolates (the coefficients of
+the product of `x - q` over all other points q), and G also takes the interpolation's divisor. In two dimensions each
+matrix acts on both axes. The gradients run the same three matrices the other way.
+
+The points are 0, pairs p and -p, and infinity. The two rows of a pair differ only in the sign of their odd columns,
+so each pair costs one even sum, one odd sum and a butterfly.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numpy.polynomial import polynomial
+
+from torchcorn.kernels.native.simd import (
+    FLOAT_LANES,
+    Floats,
+    Table,
+    emit_load,
+    emit_multiply_add,
+    emit_step,
+    emit_store,
+    instruction,
+)
+
+TILE = 4
+_PAIRS = {3: (0.625, 1.5), 5: (0.5, 1.0, 2.0)}  # by filter size; points near 1 keep the rounding error low
+MOST_POINTS = (TILE + max(_PAIRS) - 1) ** 2
+
+
+def matrices(size: int) -> dict[str, np.ndarray]:
+    """A, G and B, under the names of what they act on."""
+    points = np.array([0.0, *(sign * point for point in _PAIRS[size] for sign in (1, -1))])
+    others = [np.delete(points, index) for index in range(len(points))]
+    divisors = np.array([np.prod(point - rest) for point, rest in zip(points, others, strict=True)])
+    interpolation = [np.append(polynomial.polyfromroots(rest), 0) for rest in others]
+    return {
+        "tile": np.vstack([polynomial.polyvander(points, TILE - 1), np.eye(TILE)[-1]]),
+        "filter": np.vstack([polynomial.polyvander(points, size - 1) / divisors[:, None], np.eye(size)[-1]]),
+        "patch": np.vstack([*interpolation, polynomial.polyfromroots(points)]),
+    }
+
+
+def _emit_sum(builder: ir.IRBuilder, factors: np.ndarray, vectors: Sequence[ir.Value]) -> ir.Value:
+    terms = [(float(factor), vector) for factor, vector in zip(factors, vectors, strict=True) if factor]
+    (factor, total), *rest = sorted(terms, key=lambda term: term[0] != 1)  # Starting at a factor of 1 saves a multiply.
+    total = builder.fmul(FLOAT_LANES(factor), total)
+    for factor, vector in rest:
+        total = emit_multiply_add(builder, FLOAT_LANES(factor), vector, total)
+    return total
+
+
+def _emit_to_points(builder: ir.IRBuilder, matrix: np.ndarray, values: Sequence[ir.Value]) -> list[ir.Value]:
+    """`matrix @ values`."""
+    paired = []
+    for row in matrix[1:-1:2]:
+        even, odd = (_emit_sum(builder, row[parity::2], values[parity::2]) for parity in (0, 1))
+        paired += [builder.fadd(even, odd), builder.fsub(even, odd)]
+    return [_emit_sum(builder, matrix[0], values), *paired, _emit_sum(builder, matrix[-1], values)]
+
+
+def _emit_from_points(builder: ir.IRBuilder, matrix: np.ndarray, values: Sequence[ir.Value]) -> list[ir.Value]:
+    """`matrix.T @ values`."""
+    pairs = list(zip(values[1:-1:2], values[2:-1:2], strict=True))
+    by_parity = [[values[0], *(fold(*pair) for pair in pairs), values[-1]] for fold in (builder.fadd, builder.fsub)]
+    rows = np.vstack([matrix[0], matrix[1:-1:2], matrix[-1]])
+    return [_emit_sum(builder, column, by_parity[index % 2]) for index, column in enumerate(rows.T)]
+
+
+def _emit_square(
+    builder: ir.IRBuilder,
+    sides: tuple[int, int],
+    transform: Callable[[list[ir.Value]], list[ir.Value]],
+    read: Callable[[ir.Value], ir.Value],
+    write: Callable[[ir.Value, ir.Value], None],
+) -> None:
+    """Transform the columns of a square of vectors, then the rows. `read` and `write` take row-major indices."""
+    before, after = sides
+    integer = cgutils.intp_t
+    halfway = cgutils.alloca_once(builder, FLOAT_LANES, size=after * before)
+    with cgutils.for_range(builder, integer(before)) as loop:
+        column = [read(builder.add(loop.index, integer(row * before))) for row in range(before)]
+        for row, vector in enumerate(transform(column)):
+            builder.store(vector, emit_step(builder, emit_step(builder, halfway, loop.index), row, before))
+    with cgutils.for_range(builder, integer(after)) as loop:
+        start = emit_step(builder, halfway, loop.index, before)
+        row_values = [builder.load(emit_step(builder, start, index)) for index in range(before)]
+        for index, vector in enumerate(transform(row_values)):
+            write(builder.add(builder.mul(loop.index, integer(after)), integer(index)), vector)
+
+
+def _transform(name: str, *, to_points: bool) -> Any:
+    """Define `transform(size, values, values_step, points, points_stride)`, where `size` is the filter's.
+
+    The vectors of a tile or filter lie `values_step` apart. A patch is a table of its pixels' addresses, with the
+    channel as `values_step`; patches overlap, so results are added to them.
+    """
+    is_patch = name == "patch"
+
+    def emit_for(builder: ir.IRBuilder, matrix: np.ndarray, *operands: ir.Value) -> None:
+        values, values_step, points, points_stride = operands
+
+        def value_at(index: ir.Value) -> ir.Value:
+            if is_patch:
+                return emit_step(builder, builder.load(emit_step(builder, values, index)), values_step)
+            return emit_step(builder, values, index, values_step)
+
+        def point_at(index: ir.Value) -> ir.Value:
+            return emit_step(builder, points, index, points_stride)
+
+        def write(index: ir.Value, vector: ir.Value) -> None:
+            place = point_at(index) if to_points else value_at(index)
+            adds = is_patch and not to_points
+            emit_store(builder, place, builder.fadd(vector, emit_load(builder, place)) if adds else vector)
+
+        source_at, emit_line = (value_at, _emit_to_points) if to_points else (point_at, _emit_from_points)
+        _emit_square(
+            builder,
+            matrix.T.shape if to_points else matrix.shape,
+            lambda line: emit_line(builder, matrix, line),
+            lambda index: emit_load(builder, source_at(index)),
+            write,
+        )
+
+    @instruction(types.void, types.intp, Table if is_patch else Floats, types.intp, Floats, types.intp)
+    def transform(builder: ir.IRBuilder, size: ir.Value, *operands: ir.Value) -> None:
+        for candidate in _PAIRS:
+            with builder.if_then(builder.icmp_signed("==", size, cgutils.intp_t(candidate))):
+                emit_for(builder, matrices(candidate)[name], *operands)
+
+    return transform
+
+
+patch_to_points = _transform("patch", to_points=True)
+filter_to_points = _transform("filter", to_points=True)
+tile_to_points = _transform("tile", to_points=True)
+add_patch_from_points = _transform("patch", to_points=False)
+filter_from_points = _transform("filter", to_points=False)
+tile_from_points = _transform("tile", to_points=False)
+
+
+@instruction(Table)
+def new_patch(builder: ir.IRBuilder) -> ir.Value:
+    """Room on the stack for the addresses of a patch's pixels."""
+    return cgutils.alloca_once(builder, ir.FloatType().as_pointer(), size=MOST_POINTS)
