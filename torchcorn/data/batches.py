@@ -1,0 +1,97 @@
+"""The batch for each training step."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchcorn.data.augment import DRAWS_PER_IMAGE, augment
+from torchcorn.data.randomness import Stream, batch_positions, generator
+from torchcorn.data.samples import Samples
+from torchcorn.errors import InputError
+from torchcorn.recipe.layers import Dropout
+from torchcorn.recipe.settings import Augment, Loss, Recipe
+from torchcorn.recipe.shapes import Placed
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One rank's share of a global batch of `global_size`."""
+
+    pixels: Tensor  # NCHW from 0 to 255, cropped and augmented, not yet normalised.
+    targets: Tensor
+    global_size: int
+    dropout_masks: dict[str, Tensor] = field(default_factory=dict)  # By layer name; true where a unit is kept.
+    weights: Tensor | None = None
+
+
+class Batches:
+    """`batches[n]` is the batch that follows n updates. Random draws cover the global batch, whatever the share."""
+
+    def __init__(
+        self,
+        samples: Samples,
+        recipe: Recipe,
+        plan: Sequence[Placed],
+        share: slice = slice(None),
+        device: torch.device | str = "cpu",
+    ) -> None:
+        self.samples, self.recipe, self.share, self.device = samples, recipe, share, torch.device(device)
+        self.size = plan[0].input
+        self.is_augmented = recipe.augment != Augment() or recipe.input.crop is not None
+        self.dropouts = [(placed, placed.layer.keep) for placed in plan if isinstance(placed.layer, Dropout)]
+        self.class_weights = class_weights(recipe.loss, samples.targets, plan[-1].output[0])
+        self.dtype = torch.float64 if recipe.train.precision == "float64" else torch.float32
+
+    def __getitem__(self, step: int) -> Batch:
+        seed, batch_size = self.recipe.train.seed, self.recipe.train.batch_size
+        positions = batch_positions(seed, step, batch_size, len(self.samples))[self.share]
+        pixels, targets = self._move(self.samples.pixels(positions)), self.samples.targets[positions]
+        if self.is_augmented:
+            draws = generator(seed, Stream.AUGMENT, step).random((batch_size, DRAWS_PER_IMAGE))
+            pixels = augment(pixels, self.recipe.augment, self.size, draws[self.share], self.dtype)
+        weights = None if self.class_weights is None else self._tensor(self.class_weights[targets])
+        return Batch(pixels, self._tensor(targets), batch_size, self._dropout_masks(step), weights)
+
+    def between(self, start: int, stop: int) -> Iterator[Batch]:
+        """The batches in order. For an accelerator, a thread reads the next while the device works on this one."""
+        if self.device.type != "cuda":
+            yield from map(self.__getitem__, range(start, stop))
+            return
+        with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(self.device,)) as reader:
+            upcoming = reader.submit(self.__getitem__, start)
+            for step in range(start, stop):
+                current, upcoming = upcoming, reader.submit(self.__getitem__, step + 1)
+                yield current.result()
+
+    def _dropout_masks(self, step: int) -> dict[str, Tensor]:
+        if not self.dropouts:
+            return {}
+        random, masks = generator(self.recipe.train.seed, Stream.DROPOUT, step), {}
+        for placed, keep in self.dropouts:
+            kept = random.random((self.recipe.train.batch_size, *placed.input), np.float32)[self.share] < keep
+            masks[placed.name] = self._tensor(kept).movedim(-1, 1)
+        return masks
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(array)
+        return self._move(tensor.to(self.dtype) if tensor.is_floating_point() else tensor)
+
+    def _move(self, tensor: Tensor) -> Tensor:
+        if self.device.type == "cuda":
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor if self.device.type == "cpu" else tensor.to(self.device)
+
+
+def class_weights(settings: Loss, targets: np.ndarray, class_count: int) -> np.ndarray | None:
+    if settings.class_weights is None:
+        return None
+    if isinstance(settings.class_weights, str):
+        counts = np.bincount(targets, minlength=class_count)
+        return len(targets) / np.count_nonzero(counts) / np.maximum(counts, 1)
+    if len(settings.class_weights) != class_count:
+        raise InputError(f"loss.class_weights has {len(settings.class_weights)} values for {class_count} classes.")
+    return np.array(settings.class_weights)

@@ -1,0 +1,32 @@
+"""Order, augmentation and dropout are functions of the seed and the step, so a resume needs no saved generator."""
+
+from enum import IntEnum
+from functools import lru_cache
+
+import numpy as np
+
+
+class Stream(IntEnum):
+    ORDER = 0
+    AUGMENT = 1
+    DROPOUT = 2
+    BACKBONE = 3
+
+
+def generator(seed: int, stream: Stream, index: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, index)))
+
+
+@lru_cache(maxsize=2)
+def _epoch_order(seed: int, epoch: int, count: int) -> np.ndarray:
+    return generator(seed, Stream.ORDER, epoch).permutation(count)
+
+
+def batch_positions(seed: int, step: int, batch_size: int, count: int) -> np.ndarray:
+    """Which of `count` records a step sees. Batches run on across epochs, so each record comes once an epoch."""
+    start, stop = step * batch_size, (step + 1) * batch_size
+    parts = [
+        _epoch_order(seed, epoch, count)[max(start - epoch * count, 0) : stop - epoch * count]
+        for epoch in range(start // count, (stop - 1) // count + 1)
+    ]
+    return np.concatenate(parts)

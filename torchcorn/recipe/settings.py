@@ -1,0 +1,144 @@
+"""Every key of a recipe, with its range and default. docs/recipes.md explains them."""
+
+import math
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from torchcorn.recipe.layers import Amount, Backbone, Count, Layer, Number, Window
+
+RECIPE_VERSION = 1
+
+Steps = Annotated[int, Meta(ge=0, le=1_000_000_000)]
+Period = Annotated[int, Meta(ge=1, le=1_000_000_000)]
+Fraction = Annotated[float, Meta(ge=0, lt=1)]
+Seed = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Task = Literal["classification", "regression"]
+
+
+class _Section(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True, kw_only=True):
+    pass
+
+
+class Data(_Section, frozen=True):
+    size: Window = 128
+    channels: Literal[1, 3] = 3
+    fit: Literal["stretch", "crop", "pad"] = "stretch"
+    test: Fraction = 0.3
+    validation: Fraction = 0.0
+    validation_first: Steps = 0
+    split_seed: Seed = 0
+    group: str | None = None
+    labels: str | None = None
+    skip_bad: bool = False
+    classes: tuple[str | int | float, ...] | None = None
+    image_key: str | None = None
+    label_key: str | None = None
+    shape: tuple[Count, Count, Count] | None = None
+    dtype: Literal["uint8", "uint16", "float32"] | None = None
+    pixel_range: tuple[Number, Number] | None = None
+
+    def __post_init__(self) -> None:
+        if self.validation and self.validation_first:
+            raise ValueError("set `validation` or `validation_first`, and the other to 0")
+
+
+class Input(_Section, frozen=True):
+    range: tuple[Number, Number] = (0.0, 1.0)  # What black and white become.
+    crop: Window | None = None
+    standardise: bool = False
+
+    def __post_init__(self) -> None:
+        if self.range[0] == self.range[1]:
+            raise ValueError("`range` needs two different values")
+
+
+class Augment(_Section, frozen=True):
+    random_crop: bool = False
+    shift: Annotated[int, Meta(ge=0, le=10_000)] = 0
+    flip_left_right: bool = False
+    flip_up_down: bool = False
+    transpose: bool = False
+    brightness: Amount = 0.0
+    contrast: tuple[Amount, Amount] | None = None
+
+
+class Model(_Section, frozen=True):
+    layers: Annotated[tuple[Layer, ...], Meta(min_length=1, max_length=1000)]
+    task: Task = "classification"
+
+    @property
+    def has_backbone(self) -> bool:
+        return any(isinstance(layer, Backbone) for layer in self.layers)
+
+
+class Loss(_Section, frozen=True):
+    reduction: Literal["mean", "sum"] = "mean"
+    class_weights: Literal["balanced"] | tuple[Amount, ...] | None = None
+    label_smoothing: Fraction = 0.0
+    error: Literal["squared", "absolute"] = "squared"
+
+
+class Optimizer(_Section, frozen=True):
+    type: Literal["adam", "sgd"] = "adam"
+    learning_rate: Annotated[float, Meta(gt=0, le=1e30)] = 0.001
+    beta1: Fraction = 0.9
+    beta2: Fraction = 0.999
+    epsilon: Amount = 1e-8
+    momentum: Fraction = 0.0
+    nesterov: bool = False
+
+
+class Schedule(_Section, frozen=True):
+    steps: Period = 1000
+    epochs: Annotated[float, Meta(ge=0, le=1e6)] = 0.0
+    warmup_steps: Steps = 0
+    decay: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    decay_every: Annotated[float, Meta(gt=0, le=1e12)] = 1.0
+    cosine_to: Fraction | None = None
+
+
+class Average(_Section, frozen=True):
+    decay: Fraction = 0.0  # 0 keeps no average.
+    warm_up: bool = True  # TensorFlow's `num_updates` argument.
+
+
+class Train(_Section, frozen=True):
+    steps: Period | None = None
+    batch_size: Count = 100
+    seed: Seed = 0
+    log_every: Period = 10
+    save_every: Period = 100
+    evaluate_every: Period = 100
+    keep: Annotated[int, Meta(ge=2)] = 3  # One alone would leave nothing behind a damaged file.
+    precision: Literal["float32", "float64", "bfloat16"] = "float32"
+    kernels: Literal["auto", "fused", "stock"] = "auto"
+    start_from: str | None = None
+
+
+class Recipe(_Section, frozen=True, kw_only=True):
+    version: int = RECIPE_VERSION
+    data: Data = Data()
+    input: Input = Input()
+    augment: Augment = Augment()
+    model: Model
+    loss: Loss = Loss()
+    optimizer: Optimizer = Optimizer()
+    schedule: Schedule = Schedule()
+    average: Average = Average()
+    train: Train = Train()
+
+    def __post_init__(self) -> None:
+        if self.model.task == "regression" and (self.loss.class_weights or self.loss.label_smoothing):
+            raise ValueError("loss.class_weights and loss.label_smoothing are for classification only")
+
+    @property
+    def last_step(self) -> int:
+        """Where the run stops. It is apart from the schedule's length, so raising it changes no earlier step."""
+        return self.train.steps or self.schedule.steps
+
+    def sized_for(self, record_count: int) -> "Recipe":
+        """The recipe with its schedule lengthened to cover `schedule.epochs` of this many records."""
+        steps = max(self.schedule.steps, math.ceil(self.schedule.epochs * record_count / self.train.batch_size))
+        return replace(self, schedule=replace(self.schedule, steps=steps))

@@ -1,0 +1,57 @@
+"""metrics.jsonl, the only log: one JSON object a line, each with `step` and `split`."""
+
+import logging
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from torchcorn.atomic import atomic_path
+from torchcorn.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+METRICS_VERSION = 1
+Row = dict[str, Any]
+
+
+def read_metrics(path: Path) -> list[Row]:
+    """Every whole row. A killed trainer may leave half a line at the end."""
+    rows = []
+    for number, line in enumerate(path.read_bytes().splitlines(keepends=True) if path.exists() else [], start=1):
+        try:
+            row = msgspec.json.decode(line, type=dict)
+            version, _, _ = int(row["version"]), int(row["step"]), row["split"]
+        except (msgspec.DecodeError, KeyError, TypeError, ValueError):
+            if line.endswith(b"\n") and line.strip():
+                logger.warning("%s, line %d is damaged and was left out.", path, number)
+            continue
+        if version > METRICS_VERSION:
+            raise InputError(
+                f"{path} has metrics format {version}, and this torchcorn reads up to {METRICS_VERSION}. "
+                "Upgrade torchcorn."
+            )
+        rows.append(row)
+    return rows
+
+
+class MetricsFile:
+    """Appends rows after `kept`, which replace what the file held."""
+
+    def __init__(self, path: Path, kept: Iterable[Row]) -> None:
+        with atomic_path(path) as partial:
+            partial.write_bytes(msgspec.json.Encoder().encode_lines(list(kept)))
+        self._file = path.open("ab")
+
+    def add(self, row: Row) -> None:
+        self._file.write(msgspec.json.encode({**row, "version": METRICS_VERSION}) + b"\n")
+        self._file.flush()
+
+    def sync(self) -> None:
+        """Call before a checkpoint: a resume never logs those steps again."""
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
