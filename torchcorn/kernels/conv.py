@@ -1,21 +1,27 @@
 """Stride-1 convolution, bias, ReLU and 2x2 max-pooling as one operator."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch.nn import functional
 
 from torchcorn.kernels import memory
-from torchcorn.kernels.dispatch import channels_last, kernels_apply, needs_stock_gradients, pad_axis, stock_gradients
+from torchcorn.kernels.dispatch import (
+    Padding,
+    channels_last,
+    first_channels,
+    kernels_apply,
+    needs_stock_gradients,
+    pad_axis,
+    stock_gradients,
+)
 
 if TYPE_CHECKING:
     from torchcorn.kernels.native.epilogue import ConvShape
 
-Padding = Literal["same", "valid"]
-
-_FILTER_SIZES = ((3, 3), (5, 5))
+FILTER_SIZES = ((3, 3), (5, 5))
 _LARGEST_DIRECT_PATCH = 100  # floats; beyond it Winograd is faster
 
 
@@ -44,8 +50,7 @@ def conv_block(
     bias = weight.new_zeros(len(weight)) if bias is None else pad_axis(bias, 0, STRIP).contiguous()
     if not _is_direct(weight):
         images, weight = channels_last(pad_axis(images, 1, STRIP)), pad_axis(weight, 1, STRIP)
-    output = _ConvBlock.apply(images, weight, bias, options)
-    return output if filters == len(weight) else channels_last(output[:, :filters])
+    return first_channels(_ConvBlock.apply(images, weight, bias, options), filters)
 
 
 @dataclass(frozen=True)
@@ -62,7 +67,7 @@ class _Options:
     def covers(self, images: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:
         return (
             images.ndim == 4
-            and weight.shape[2:] in _FILTER_SIZES
+            and weight.shape[2:] in FILTER_SIZES
             and weight.shape[1] == images.shape[1]
             and (bias is None or bias.shape == weight.shape[:1])
             and self.padding in ("same", "valid")

@@ -1,9 +1,12 @@
 """When a kernel may stand in for stock torch, and how its gradient gives way again."""
 
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 import torch
 from torch.autograd import forward_ad
+
+Padding = Literal["same", "valid"]
 
 
 def kernels_apply(*tensors: torch.Tensor | None) -> bool:
@@ -59,3 +62,8 @@ def pad_axis(tensor: torch.Tensor, axis: int, multiple: int) -> torch.Tensor:
     """Append zeros along one axis, up to a multiple."""
     missing = -tensor.shape[axis] % multiple
     return torch.nn.functional.pad(tensor, (0, 0) * (tensor.ndim - 1 - axis) + (0, missing)) if missing else tensor
+
+
+def first_channels(images: torch.Tensor, count: int) -> torch.Tensor:
+    """Undo the padding of the channels."""
+    return images if images.shape[1] == count else channels_last(images[:, :count])

@@ -1,0 +1,115 @@
+"""Batch normalisation in training mode, and the ReLU after it, as one operator."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.nn import functional
+
+from torchcorn.kernels import memory
+from torchcorn.kernels.dispatch import channels_last, kernels_apply, needs_stock_gradients, stock_gradients
+from torchcorn.kernels.threads import count_parts
+
+if TYPE_CHECKING:
+    from torchcorn.kernels.native.normalisation import Batch
+
+_CHANNEL_MULTIPLE = 16  # of every blocking's lanes
+
+
+def batch_norm(
+    images: torch.Tensor,
+    running_mean: torch.Tensor,
+    running_variance: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor,
+    *,
+    momentum: float,
+    epsilon: float,
+    relu: bool = False,
+) -> torch.Tensor:
+    """Normalise NCHW images by their own statistics, and move the running ones towards those, as torch does."""
+    per_channel = running_mean, running_variance, weight, bias
+    if not (
+        kernels_apply(images, *per_channel)
+        and images.ndim == 4
+        and images.shape[1] % _CHANNEL_MULTIPLE == 0
+        and images.numel() > images.shape[1]
+        and all(tensor.shape == images.shape[1:2] for tensor in per_channel)
+    ):
+        output = functional.batch_norm(images, *per_channel, training=True, momentum=momentum, eps=epsilon)
+        return output.relu() if relu else output
+
+    from torchcorn.kernels.native.normalisation import Batch
+
+    images = channels_last(images)
+    batch = Batch(images.numel() // images.shape[1], images.shape[1], relu)
+    mean, variance = _moments(batch, images.detach())
+    running_mean.lerp_(mean, momentum)
+    running_variance.lerp_(variance * (batch.pixels / (batch.pixels - 1)), momentum)
+    return _BatchNorm.apply(images, weight, bias, batch, mean, variance, epsilon)
+
+
+def _group_sums(kernel: Any, batch: "Batch", *operands: torch.Tensor) -> torch.Tensor:
+    from torchcorn.kernels.native.normalisation import GROUP
+
+    groups = -(-batch.pixels // GROUP)
+    sums = memory.empty(groups, 2, batch.channels)
+    kernel(count_parts(groups), groups, batch, *operands, sums)
+    return sums
+
+
+def _moments(batch: "Batch", images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    from torchcorn.kernels.native.normalisation import GROUP, sum_moments
+
+    sums, squares = _group_sums(sum_moments, batch, images).unbind(1)
+    origins = images.permute(0, 2, 3, 1).flatten(0, 2)[::GROUP]
+    counts = sums.new_full((len(sums), 1), GROUP)
+    counts[-1] = (batch.pixels - 1) % GROUP + 1
+    mean = sums.addcmul(counts, origins).sum(0) / batch.pixels
+    # The sum of (d + shift) squared, where shift leads from the mean to a group's origin.
+    shifts = origins - mean
+    return mean, squares.addcmul(shifts, (2 * sums).addcmul(counts, shifts)).sum(0) / batch.pixels
+
+
+def _stock(images: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, epsilon: float, relu: bool) -> torch.Tensor:
+    output = functional.batch_norm(images, None, None, weight, bias, training=True, eps=epsilon)
+    return output.relu() if relu else output
+
+
+class _BatchNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        images: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor,
+        batch: "Batch",
+        mean: torch.Tensor,
+        variance: torch.Tensor,
+        epsilon: float,
+    ) -> torch.Tensor:
+        from torchcorn.kernels.native import normalisation
+
+        precision = (variance + epsilon).rsqrt()
+        terms = torch.stack([mean, weight * precision, bias])
+        output = memory.empty_images(*images.shape)
+        normalisation.forward(count_parts(batch.pixels), batch.pixels, batch, terms, images, output)
+        ctx.save_for_backward(images, weight, bias, terms, precision)
+        ctx.batch, ctx.stock = batch, functools.partial(_stock, epsilon=epsilon, relu=batch.relu)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        from torchcorn.kernels.native import normalisation
+
+        images, weight, bias, terms, precision = ctx.saved_tensors
+        if needs_stock_gradients(gradient):
+            return *stock_gradients(ctx.stock, (images, weight, bias), gradient), None, None, None, None
+        batch, gradient = ctx.batch, channels_last(gradient)
+        bias_gradient, moment = _group_sums(normalisation.sum_gradients, batch, terms, images, gradient).sum(0)
+        weight_gradient = moment * precision
+        corrections = torch.stack([weight_gradient * precision, bias_gradient]) * (weight * precision / -batch.pixels)
+        result = memory.empty_images(*images.shape)
+        operands = torch.cat([terms, corrections]), images, gradient, result
+        normalisation.backward(count_parts(batch.pixels), batch.pixels, batch, *operands)
+        return result, weight_gradient, bias_gradient, None, None, None, None
