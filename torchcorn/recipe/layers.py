@@ -7,7 +7,8 @@ from msgspec import Meta, Struct
 Count = Annotated[int, Meta(ge=1, le=1_000_000)]
 Amount = Annotated[float, Meta(ge=0, le=1e9)]
 Number = Annotated[float, Meta(ge=-1e9, le=1e9)]
-Window = Count | tuple[Count, Count]
+# Not tuple[Count, Count]: msgspec 0.23 crashes the garbage collector on a bounded int in a union with a fixed tuple.
+Window = Count | Annotated[tuple[Count, ...], Meta(min_length=2, max_length=2)]
 Padding = Literal["same", "valid"]
 
 
@@ -95,5 +96,5 @@ def kind(layer: Layer) -> str:
     return str(layer.__struct_config__.tag)
 
 
-def pair(window: int | tuple[int, int]) -> tuple[int, int]:
-    return (window, window) if isinstance(window, int) else window
+def pair(window: int | tuple[int, ...]) -> tuple[int, int]:
+    return (window, window) if isinstance(window, int) else (window[0], window[1])
