@@ -65,7 +65,14 @@ def load_photo(source: Path | bytes, resize: Resize | None) -> np.ndarray:
         raise InputError(f"{name}: not in an image format that can be read; save it as JPEG or PNG") from error
     except Exception as error:  # on damaged files, Pillow's decoders raise errors of almost every type
         raise InputError(f"{name}: {getattr(error, 'strerror', None) or error}") from error
-    return np.frombuffer(bytearray(image.tobytes()), np.uint8).reshape(image.height, image.width, -1)
+    return _pixels(image)
+
+
+def resize_pixels(pixels: np.ndarray, resize: Resize) -> np.ndarray:
+    """Treat uint8 HWC pixels as `load_photo` treats a photo."""
+    if pixels.shape == (resize.height, resize.width, resize.channels):
+        return pixels
+    return _pixels(_decode(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), resize))
 
 
 def load_photos(paths: Iterable[Path], resize: Resize | None) -> Iterator[np.ndarray | InputError]:
@@ -111,6 +118,10 @@ def is_photo(entry: os.DirEntry[str]) -> bool:
         return False
     with Path(entry).open("rb") as file:
         return _SIGNATURE.match(file.read(12)) is not None
+
+
+def _pixels(image: Image.Image) -> np.ndarray:
+    return np.frombuffer(bytearray(image.tobytes()), np.uint8).reshape(image.height, image.width, -1)
 
 
 def _read(path: Path) -> bytes:

@@ -1,0 +1,109 @@
+"""Photo folders: one for each class, or flat with a label file; either kind may come already split."""
+
+import logging
+import os
+from pathlib import Path
+
+from torchcorn.errors import InputError
+from torchcorn.packing.classes import order_classes, portable_name
+from torchcorn.packing.label_file import LabelOptions, label_photos, tables_of_photos
+from torchcorn.packing.samples import SPLIT_SPELLINGS, Sample, Source, refuse_or_skip, some_of
+from torchcorn.records.manifest import read_manifest
+from torchcorn.records.photos import photo_files, visible_entries
+
+log = logging.getLogger(__name__)
+
+_LABEL_SUFFIXES = (".csv", ".tsv", ".txt")
+_SPREADSHEET_SUFFIXES = (".xlsx", ".xls", ".ods")
+
+
+def read_folder(root: Path, out: Path, options: LabelOptions, skip_bad: bool) -> Source:
+    photos = named_photos(root)
+    if not photos:
+        hint = " It holds CIFAR-10's Python version; give the binary version, or the name cifar10."
+        raise InputError(f"{root} holds no photos, IDX files or CIFAR-10 binary files.{hint * _holds_pickles(root)}")
+    tops = [folder.name for folder in _subfolders(root, out)]
+    splits = _split_folders(tops)
+    samples = []
+    for name, path in photos.items():
+        top, _, rest = name.partition("/")
+        inside = rest if top in splits else "" if splits else name
+        class_name = inside.partition("/")[0] if "/" in inside else ""
+        samples.append(Sample(name, path, class_name, splits.get(top, "train")))
+
+    in_classes = [sample for sample in samples if sample.class_name]
+    has_class_folders = len({sample.class_name for sample in in_classes}) > 1
+    if options.file:
+        label_files = [options.file]
+    else:
+        candidates = tables_of_photos(label_candidates(root), samples)
+        label_files = [] if has_class_folders else candidates
+        if candidates and has_class_folders:
+            log.warning("The folders give the classes. To take them from %s, pass it as --labels.", candidates[0])
+    if label_files:
+        labelled = label_photos(root, label_files, samples, options, skip_bad)
+        return Source(labelled, order_classes(sample.class_name for sample in labelled), from_label_file=True)
+    if options.column or options.decimal:
+        raise InputError("--label-column and --decimal describe a label file; name it with --labels.")
+    if not in_classes:
+        raise InputError(_why_no_labels(root))
+
+    if loose := [sample.name for sample in samples if not sample.class_name]:
+        log.warning("Left out, since they are in no class folder: %s.", some_of(loose))
+    filled = {sample.class_name for sample in in_classes}
+    parents = [root / top for top in splits] or [root]
+    empty = [
+        str(folder) for top in parents for folder in _subfolders(top, out) if portable_name(folder.name) not in filled
+    ]
+    refuse_or_skip("Class folders without photos", empty, skip_bad)
+    return Source(in_classes, order_classes(filled))
+
+
+def named_photos(root: Path) -> dict[str, Path]:
+    """The photos below `root`, by their relative paths."""
+    start = len(str(root / "x")) - 1
+    photos: dict[str, Path] = {}
+    for path in photo_files(root):
+        name = portable_name(str(path)[start:].replace(os.sep, "/"))
+        if photos.setdefault(name, path) is not path:
+            raise InputError(f"{path} and another file differ only in how their accents are encoded. Rename one.")
+    return photos
+
+
+def label_candidates(root: Path) -> list[Path]:
+    """Text files at the top of the source, or at the top of one of its splits."""
+    splits = [
+        Path(entry) for entry in visible_entries(root) if entry.name.lower() in SPLIT_SPELLINGS and entry.is_dir()
+    ]
+    return [file for folder in (root, *splits) for file in _files_ending(folder, _LABEL_SUFFIXES)]
+
+
+def _files_ending(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    entries = (entry for entry in visible_entries(folder) if entry.name.lower().endswith(suffixes))
+    return [Path(entry) for entry in entries if entry.is_file() and not entry.name.startswith("~$")]
+
+
+def _subfolders(folder: Path, out: Path) -> list[Path]:
+    """Folders that may be classes, which those that we write records to are not."""
+    folders = [Path(entry) for entry in visible_entries(folder) if entry.is_dir()]
+    ours = [path for path in folders if out.resolve().is_relative_to(path.resolve()) or read_manifest(path)]
+    return [path for path in folders if path not in ours]
+
+
+def _split_folders(names: list[str]) -> dict[str, str]:
+    """The split that each folder holds. A lone `train` beside `bus` and `car` is a class."""
+    splits = {name: SPLIT_SPELLINGS[name.lower()] for name in names if name.lower() in SPLIT_SPELLINGS}
+    return splits if len(splits) == len(names) or ("train" in splits.values() and len(splits) > 1) else {}
+
+
+def _holds_pickles(root: Path) -> bool:
+    return any((root / place / "data_batch_1").is_file() for place in (".", "cifar-10-batches-py"))
+
+
+def _why_no_labels(root: Path) -> str:
+    problem = f"{root} has photos, but no class folders and no label file that names them."
+    if sheets := _files_ending(root, _SPREADSHEET_SUFFIXES):
+        return f"{problem} Save {sheets[0].name} as CSV UTF-8."
+    if tables := label_candidates(root):
+        return f"{problem} If {tables[0].name} is meant as one, pass it as --labels to see what is wrong."
+    return f"{problem} Sort them into one folder for each class, or pass --labels with a CSV of file names and labels."

@@ -1,0 +1,120 @@
+"""A label column's cells as class names. Numbers get one spelling, so that 11,80 % and 11.8 are the same class."""
+
+import re
+import unicodedata
+from decimal import Decimal
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from torchcorn.errors import InputError
+from torchcorn.packing.classes import portable_name
+
+DecimalMark = Literal["point", "comma"]
+
+_MISSING = re.compile(r"|[-–—?.]+|n/a|n\.[ad]\.?|#.*[!?]|#N/A|#NV|nan|null", re.I)
+_MISSING_AMONG_NUMBERS = re.compile(r"na|nd|none|missing|tbd|-?inf", re.I)
+_UNIT = r"%[a-z .()/]*|‰|°[cf]?|percent|pct|ppm|[kmμ]?g(?:/\w+)?|[cmμ]?m|m?l|lbs?|oz"
+_QUANTITY = re.compile(rf"([+-]?)([.,]?\d(?:[\d.,'’ ]*\d)?)\.?(e[+-]?\d\d?)?\s*({_UNIT})?", re.I)
+_PLAIN = re.compile(r"\d*[.,]?\d+")
+_GROUPED = re.compile(r"[1-9]\d{0,2}([.,'’ ])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
+
+
+class _Quantity(NamedTuple):
+    sign: str
+    digits: str
+    exponent: str
+    unit: str
+
+
+def class_names(
+    path: Path, cells: dict[int, str], decimal: DecimalMark | None, delimiter: str
+) -> tuple[dict[int, str], dict[int, str]]:
+    """From cells by line number: the class names, and what is wrong with each of the other lines."""
+    for line, cell in cells.items():
+        if "\ufffd" in cell:
+            raise InputError(f"{path}, line {line}: {cell} is not UTF-8 text. Save the file as CSV UTF-8.")
+    parsed = {cell: _quantity(cell) for cell in set(cells.values())}
+    numbers = {line: quantity for line, cell in cells.items() if (quantity := parsed[cell])}
+    words = {line: cell for line, cell in cells.items() if line not in numbers and not _MISSING.fullmatch(cell)}
+    unexplained = [cell for cell in words.values() if not _MISSING_AMONG_NUMBERS.fullmatch(cell)]
+    measured = any(not number.digits.isdigit() or number.unit for number in numbers.values())
+    # Grades 1, 2 and "reject" are classes. A stray "11.8?" or "wet" among measurements is a slip.
+    slips = len(unexplained) < len(numbers) and (measured or all(re.search(r"\d", cell) for cell in unexplained))
+    if numbers and (slips or not unexplained):
+        names, complaint = _number_names(path, numbers, decimal, delimiter), "is not a number"
+    else:
+        texts = {line: cell for line, cell in cells.items() if line in numbers or line in words}
+        names, complaint = _text_names(path, texts), "is not a label"
+    faults = {line: f"{cell} {complaint}" if cell else "no label" for line, cell in cells.items() if line not in names}
+    return names, faults
+
+
+def _quantity(cell: str) -> _Quantity | None:
+    match = _QUANTITY.fullmatch(unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-").lstrip("'"))
+    if not match or not (_PLAIN.fullmatch(match[2]) or _GROUPED.fullmatch(match[2])):
+        return None
+    return _Quantity(match[1], match[2], match[3] or "", (match[4] or "").lower())
+
+
+def _text_names(path: Path, cells: dict[int, str]) -> dict[int, str]:
+    names = {line: " ".join(portable_name(cell).split()) for line, cell in cells.items()}
+    first_lines: dict[str, int] = {}
+    for line, name in names.items():
+        first = first_lines.setdefault(name.casefold(), line)
+        if names[first] != name and len(name) > 1:  # single letters do differ by case, in sets of handwriting
+            raise InputError(
+                f"{path}, lines {first} and {line}: {names[first]} and {name} differ only in case. Pick one."
+            )
+    return names
+
+
+def _number_names(
+    path: Path, numbers: dict[int, _Quantity], decimal: DecimalMark | None, delimiter: str
+) -> dict[int, str]:
+    units = {number.unit: line for line, number in numbers.items() if number.unit}
+    if len(units) > 1:
+        (unit, line), (other_unit, other_line) = list(units.items())[:2]
+        raise InputError(f"{path}, lines {line} and {other_line}: {unit} and {other_unit} are mixed. Use one unit.")
+    mark = {"point": ".", "comma": ","}[decimal] if decimal else _column_mark(numbers, delimiter)
+    values = {}
+    for line, number in numbers.items():
+        own_mark = _own_mark(number.digits)
+        if own_mark is None and mark is None:
+            raise InputError(
+                f"{path}, line {line}: {number.digits} may have a decimal mark or a thousands separator. "
+                "Say which mark is decimal: --decimal point, or --decimal comma."
+            )
+        used = mark if own_mark is None else own_mark
+        digits = "".join("." if sign == used else sign for sign in number.digits if sign.isdigit() or sign == used)
+        values[line] = Decimal(number.sign + digits + number.exponent)
+    if "%" in units:
+        smallest = min(abs(values[line]) for line, number in numbers.items() if number.unit)
+        for line, number in numbers.items():
+            if not number.unit and 0 < values[line] < 1 < smallest:
+                raise InputError(
+                    f"{path}, line {line}: {number.digits} has no % sign, so it may be a fraction. Add one."
+                )
+    return {line: f"{value.normalize() + 0:f}" for line, value in values.items()}
+
+
+def _own_mark(digits: str) -> str | None:
+    """The decimal mark that a number shows by itself: "" if it needs none, None if it is unclear, as in 1.234."""
+    marks = [sign for sign in digits if sign in ".,"]
+    if not marks:
+        return ""
+    if _GROUPED.fullmatch(digits) and _PLAIN.fullmatch(digits):
+        return None
+    return marks[-1] if marks.count(marks[-1]) == 1 else {".": ",", ",": "."}[marks[-1]]
+
+
+def _column_mark(numbers: dict[int, _Quantity], delimiter: str) -> str | None:
+    """The decimal mark for unclear numbers, where the rest of the column settles it."""
+    spellings = {number.digits for number in numbers.values()}
+    shown = {mark for digits in spellings if (mark := _own_mark(digits))}
+    unclear = {digits[-4] for digits in spellings if _own_mark(digits) is None}
+    if len(shown) == 1:
+        grouped = any(not _PLAIN.fullmatch(digits) for digits in spellings)
+        return shown.pop() if unclear <= shown or grouped else None
+    # Programs write 12.345 between commas or spaces. Beside 987, though, it may well be twelve thousand.
+    hundreds = any(digits.isdigit() and len(digits) == 3 for digits in spellings)
+    return "." if not shown and unclear == {"."} and delimiter in ", " and not hundreds else None

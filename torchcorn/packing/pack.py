@@ -1,0 +1,191 @@
+"""Photos, IDX files or CIFAR-10 files to TFRecords in the original's schema, with a manifest."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+from typing import get_args
+
+from torchcorn.errors import InputError
+from torchcorn.packing.assign import assign_splits, original_splits
+from torchcorn.packing.classes import portable_name
+from torchcorn.packing.label_file import LabelOptions
+from torchcorn.packing.label_values import DecimalMark
+from torchcorn.packing.publish import check_free, staged
+from torchcorn.packing.samples import Source, refuse_or_skip, some_of
+from torchcorn.packing.sources import read_source
+from torchcorn.packing.split import group_keys, random_stream
+from torchcorn.packing.spool import Spooled, read_spool, write_spool
+from torchcorn.records.manifest import MANIFEST_NAME, Encoding, Manifest, Split, write_manifest, write_names
+from torchcorn.records.photos import Filter, Fit, Resize
+from torchcorn.records.threads import map_in_order
+from torchcorn.records.writing import encode_example, write_records
+from torchcorn.terminal import progress
+
+PHOTO_SHAPE = (128, 128, 3)
+MAX_SIDE = 4096
+MAX_SHARDS = 99_999
+
+
+def pack(
+    source: str | Path,
+    out: str | Path,
+    *,
+    size: int | tuple[int, int] | None = None,
+    channels: int | None = None,
+    fit: Fit = "stretch",
+    filter: Filter = "bicubic",
+    test: float = 0.3,
+    validation: float = 0.0,
+    seed: int = 0,
+    group: str | None = None,
+    labels: str | Path | None = None,
+    label_column: str | int | None = None,
+    decimal: DecimalMark | None = None,
+    classes: Sequence[str] | None = None,
+    skip_bad: bool = False,
+    encoding: Encoding = "raw",
+    shards: int = 1,
+    gzip: bool = False,
+    one_hot: bool = False,
+    original: bool = False,
+) -> Manifest:
+    """Write `source` into the folder `out` as train, test and perhaps validation records, all or nothing.
+
+    `size` is (height, width), or one number for both. The other options are those of `torchcorn pack`.
+    """
+    out = Path(out)
+    _check_choice("fit", fit, get_args(Fit))
+    _check_choice("filter", filter, get_args(Filter))
+    _check_choice("encoding", encoding, get_args(Encoding))
+    _check_choice("channels", channels or 3, (1, 3))
+    _check_choice("decimal", decimal or "point", get_args(DecimalMark))
+    if not (test >= 0 and validation >= 0 and test + validation < 1):
+        raise InputError(f"--test {test} and --validation {validation} must be fractions that add up to less than 1.")
+    if not 1 <= shards <= MAX_SHARDS:
+        raise InputError(f"--shards must be from 1 to {MAX_SHARDS}, not {shards}.")
+    if original and (validation or group is not None):
+        raise InputError("--original splits as the original script does, so it takes no --validation or --group.")
+    check_free(out, [MANIFEST_NAME, *_file_names("train", shards, gzip)])
+
+    column = None if label_column is None else str(label_column)
+    found = read_source(source, out, LabelOptions(Path(labels) if labels else None, column, decimal), skip_bad)
+    shape = _shape(size, channels, found.shape or PHOTO_SHAPE)
+    resize = Resize(*shape, fit, filter, draft=not original, upright=not original)
+    _check_source(found, source, test, group)
+    if classes is not None:
+        found = replace(found, classes=_given_order(classes, found.classes))
+
+    with staged(out) as folder:
+        spool = folder.parent / "spool"
+        entries = write_spool(spool, found.samples, resize, encoding, skip_bad)
+        found = _without_unreadable(found, entries, keep_classes=classes is not None)
+        if original:
+            members = original_splits(found, Path(source), test)
+        else:
+            members = assign_splits(found, [entry.digest for entry in entries], test, validation, seed, group)
+            if found.shape is None:  # readers that shuffle through a buffer need the classes mixed already
+                members = {name: random_stream(seed + 1).permutation(rows) for name, rows in members.items()}
+
+        contents = {name: [entries[row] for row in rows.tolist()] for name, rows in members.items()}
+        manifest = Manifest(
+            classes=tuple(found.classes),
+            shape=shape,
+            resize=resize,
+            encoding=encoding,
+            one_hot=one_hot,
+            gzip=gzip,
+            group=group,
+            splits={name: _describe(name, content, found.classes, shards, gzip) for name, content in contents.items()},
+        )
+        _write_splits(folder, spool, manifest, contents)
+        if found.shape is None:
+            for name, content in contents.items():
+                write_names(folder, name, [entry.sample.name for entry in content])
+        write_manifest(folder, manifest)
+    return manifest
+
+
+def _check_choice(option: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise InputError(f"--{option} must be one of {some_of(choices, 10)}; not {value}.")
+
+
+def _shape(
+    size: int | Sequence[int] | None, channels: int | None, default: tuple[int, int, int]
+) -> tuple[int, int, int]:
+    sides = default[:2] if size is None else (size, size) if isinstance(size, int) else size
+    if len(sides) != 2 or not all(isinstance(side, int) and 1 <= side <= MAX_SIDE for side in sides):
+        raise InputError(f"--size must be a height and a width from 1 to {MAX_SIDE}, not {size or sides}.")
+    return sides[0], sides[1], channels or default[2]
+
+
+def _check_source(found: Source, source: str | Path, test: float, group: str | None) -> None:
+    """Refuse what can be refused before any photo is decoded."""
+    if test and len(found.classes) == 1:
+        raise InputError(
+            f"{source} has only one class, {found.classes[0]}. Give the folder that holds the class folders, "
+            "or pass --test 0 to pack it as it is."
+        )
+    if group is not None:
+        if found.shape:
+            raise InputError(f"--group goes by the names of photos, and the images in {source} have none.")
+        group_keys((sample.name for sample in found.samples), group)
+
+
+def _given_order(classes: Sequence[str], present: Sequence[str]) -> list[str]:
+    order = [portable_name(str(name)) for name in classes]
+    if missing := sorted(set(present) - set(order)):
+        raise InputError(f"--classes lacks {some_of(missing, 20)}. It must list every class of the source.")
+    if len(set(order)) < len(order):
+        raise InputError("--classes lists a class twice.")
+    return order
+
+
+def _without_unreadable(found: Source, entries: Sequence[Spooled], keep_classes: bool) -> Source:
+    if not entries:
+        raise InputError("No photos are left to pack.")
+    if len(entries) == len(found.samples):
+        return found
+    samples = [entry.sample for entry in entries]
+    lost = {sample.class_name for sample in found.samples} - {sample.class_name for sample in samples}
+    refuse_or_skip("Classes with no readable photo", sorted(lost), skip_bad=True)
+    return replace(found, samples=samples, classes=[name for name in found.classes if keep_classes or name not in lost])
+
+
+def _file_names(split: str, shards: int, gzip: bool) -> tuple[str, ...]:
+    numbers = [""] if shards == 1 else [f"-{shard:05}-of-{shards:05}" for shard in range(shards)]
+    return tuple(f"{split}{number}.tfrecords{'.gz' * gzip}" for number in numbers)
+
+
+def _describe(split: str, content: Sequence[Spooled], classes: Sequence[str], shards: int, gzip: bool) -> Split:
+    counts = Counter(entry.sample.class_name for entry in content)
+    return Split(
+        _file_names(split, min(shards, len(content)), gzip), len(content), tuple(counts[name] for name in classes)
+    )
+
+
+def _write_splits(folder: Path, spool: Path, manifest: Manifest, contents: dict[str, list[Spooled]]) -> None:
+    numbers = {name: number for number, name in enumerate(manifest.classes)}
+
+    def example(entry: Spooled, image: bytes) -> bytes:
+        label = numbers[entry.sample.class_name]
+        return encode_example(
+            image, [0] * label + [1] + [0] * (len(numbers) - label - 1) if manifest.one_hot else label
+        )
+
+    def write(shard: tuple[str, list[Spooled]]) -> int:
+        name, entries = shard
+        write_records(folder / name, map(example, entries, read_spool(spool, entries)), manifest.gzip)
+        return len(entries)
+
+    shards = []
+    for split, content in contents.items():
+        files = manifest.splits[split].files
+        edges = [len(content) * number // len(files) for number in range(len(files) + 1)]
+        shards += [(name, content[start:end]) for name, (start, end) in zip(files, pairwise(edges), strict=True)]
+    with progress("Writing", sum(map(len, contents.values()))) as advance:
+        # Only compression gains from threads; without it they would just contend for the interpreter.
+        for count in map_in_order(write, shards, chunk=1) if manifest.gzip else map(write, shards):
+            advance(count)

@@ -1,0 +1,77 @@
+"""Converts every sample once, into a scratch file: the split can be made only when bad files and copies are known."""
+
+import hashlib
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from torchcorn.errors import InputError
+from torchcorn.packing.samples import Sample, refuse_or_skip
+from torchcorn.records.manifest import Encoding
+from torchcorn.records.photos import Resize, load_photo, resize_pixels
+from torchcorn.records.threads import map_in_order
+from torchcorn.terminal import progress
+
+_SAVE_OPTIONS = {"jpeg": {"quality": 95, "subsampling": 0}, "png": {"compress_level": 3}}
+_PROGRESS_STEPS = 500
+
+
+class Spooled(NamedTuple):
+    sample: Sample
+    digest: bytes  # of the pixels, so a copy is known under any name or metadata
+    offset: int
+    size: int
+
+
+def write_spool(
+    path: Path, samples: Sequence[Sample], resize: Resize, encoding: Encoding, skip_bad: bool
+) -> list[Spooled]:
+    def convert(sample: Sample) -> tuple[bytes, bytes] | str:
+        image = sample.image
+        try:
+            pixels = resize_pixels(image, resize) if isinstance(image, np.ndarray) else load_photo(image, resize)
+        except InputError as error:
+            return str(error)
+        raw = pixels.tobytes()
+        return raw if encoding == "raw" else _encode(pixels, encoding), hashlib.sha256(raw).digest()[:16]
+
+    most = 256 if samples and isinstance(samples[0].image, np.ndarray) else 8
+    chunk = min(most, max(1, 2**20 // (resize.height * resize.width * resize.channels)))
+    step = max(1, len(samples) // _PROGRESS_STEPS)
+    spooled, problems, offset = [], [], 0
+    with (
+        path.open("wb", buffering=1 << 20) as file,
+        progress("Packing", len(samples)) as advance,
+        closing(map_in_order(convert, samples, chunk)) as results,
+    ):
+        for done, (sample, result) in enumerate(zip(samples, results, strict=True), 1):
+            if isinstance(result, str):
+                problems.append(result)
+            else:
+                data, digest = result
+                spooled.append(Spooled(sample, digest, offset, len(data)))
+                offset += file.write(data)
+            if done % step == 0:
+                advance(step)
+    refuse_or_skip("Files that cannot be read", problems, skip_bad)
+    return spooled
+
+
+def read_spool(path: Path, entries: Iterable[Spooled]) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        for entry in entries:
+            file.seek(entry.offset)
+            yield file.read(entry.size)
+
+
+def _encode(pixels: np.ndarray, encoding: Encoding) -> bytes:
+    buffer = io.BytesIO()
+    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(
+        buffer, encoding, **_SAVE_OPTIONS[encoding]
+    )
+    return buffer.getvalue()
