@@ -9,12 +9,11 @@ if TYPE_CHECKING:
     from torchcorn.errors import InputError as InputError
     from torchcorn.evaluation.evaluate import evaluate as evaluate
     from torchcorn.evaluation.predict import predict as predict
-    from torchcorn.exporting.export import export as export
+    from torchcorn.exporting.loading import load as load
     from torchcorn.interop.compare import compare as compare
-    from torchcorn.interop.export_tf import export_tf as export_tf
+    from torchcorn.interop.export import export as export
     from torchcorn.interop.import_tf import import_tf as import_tf
     from torchcorn.model.build import build_model as build_model
-    from torchcorn.model.loading import load as load
     from torchcorn.packing.pack import pack as pack
     from torchcorn.records.examples import read_examples as read_examples
     from torchcorn.records.verify import verify as verify
@@ -31,10 +30,9 @@ _HOMES = {
     "build_model": "model.build",
     "compare": "interop.compare",
     "evaluate": "evaluation.evaluate",
-    "export": "exporting.export",
-    "export_tf": "interop.export_tf",
+    "export": "interop.export",
     "import_tf": "interop.import_tf",
-    "load": "model.loading",
+    "load": "exporting.loading",
     "pack": "packing.pack",
     "predict": "evaluation.predict",
     "read_examples": "records.examples",

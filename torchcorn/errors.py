@@ -12,6 +12,14 @@ class CheckFailed(RuntimeError):
     """The input was usable, but the result cannot be trusted. Commands exit with 1."""
 
 
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped training, after a save. Commands exit with 128 plus its number, as shells expect."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say which extra provides it."""
     try:

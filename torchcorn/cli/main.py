@@ -8,13 +8,14 @@ from typing import Any
 import click
 
 from torchcorn import __version__
-from torchcorn.errors import CheckFailed, InputError
+from torchcorn.errors import CheckFailed, InputError, Interrupted
 from torchcorn.terminal import printable
 
 # Each command is `command` in the module of its name, which imports heavy libraries only when it runs.
-COMMANDS = (
-    "demo pack inspect verify index recipes train evaluate predict export import-tf compare report"
-).split()  # fmt: skip
+COMMANDS = [
+    "demo", "pack", "inspect", "verify", "index", "recipes", "train",
+    "evaluate", "predict", "export", "import-tf", "compare", "report",
+]  # fmt: skip
 
 
 class _StderrHandler(logging.Handler):
@@ -40,6 +41,9 @@ class _Program(click.Group):
             return super().invoke(ctx)
         except BrokenPipeError:
             raise
+        except Interrupted as stop:
+            logger.warning("%s", stop)
+            ctx.exit(128 + stop.signal_number)
         except (InputError, CheckFailed, OSError) as error:
             logger.error("Error: %s", error)
             ctx.exit(1 if isinstance(error, CheckFailed) else 2)

@@ -1,5 +1,8 @@
 """Results on stdout, as a table or JSON."""
 
+import os
+import shlex
+import subprocess
 from collections.abc import Iterable, Sequence
 
 import click
@@ -10,9 +13,18 @@ from torchcorn.terminal import printable
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
-def print_json(result: object) -> None:
+def print_line(text: str) -> None:
+    click.echo(printable(text))
+
+
+def shell_word(word: object) -> str:
+    """Quoted, where need be, for a command that the user may paste."""
+    return subprocess.list2cmdline([str(word)]) if os.name == "nt" else shlex.quote(str(word))
+
+
+def print_json(result: object, one_line: bool = False) -> None:
     """Print dicts, lists, dataclasses or Structs. Paths become text, and NaN becomes null."""
-    click.echo(msgspec.json.format(msgspec.json.encode(result, enc_hook=str), indent=2))
+    click.echo(msgspec.json.format(msgspec.json.encode(result, enc_hook=str), indent=0 if one_line else 2))
 
 
 def print_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> None:

@@ -26,6 +26,7 @@ class TrainingData(Struct, frozen=True, kw_only=True):
     source: str
     count: int
     fingerprint: str
+    has_test_split: bool
     packed: str | None = None  # The folder under packed/ that holds the records, where the run packed them.
 
 

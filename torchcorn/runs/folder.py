@@ -90,13 +90,13 @@ def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
     path = Path(source)
     if path.is_file():
         if path.suffix != ".safetensors":
-            raise InputError(f"{path} is not a run folder or a .safetensors checkpoint. {_what_it_is(path)}".strip())
+            raise InputError(f"{path} is not a run folder or a .safetensors checkpoint.{_what_it_is(path)}")
         return read_checkpoint(path)
     if not path.is_dir():
         raise InputError(f"{path} does not exist.")
     checkpoint = run_of(path).newest()
     if checkpoint is None:
-        raise InputError(f"{path} holds no usable checkpoint. {_what_it_is(path)}".strip())
+        raise InputError(f"{path} holds no usable checkpoint.{_what_it_is(path)}")
     return checkpoint
 
 
@@ -107,9 +107,13 @@ def run_of(source: str | os.PathLike[str]) -> Run:
     return Run(folder.parent if is_inner else folder)
 
 
+def tensorflow_hint(path: Path) -> str:
+    """A sentence to add to an error, where `path` is part of a TensorFlow checkpoint."""
+    is_part = path.suffix in (".index", ".meta") or ".data-" in path.name or any(path.glob("*.index"))
+    return " It looks like a TensorFlow checkpoint: make a run of it with `torchcorn import-tf`." if is_part else ""
+
+
 def _what_it_is(path: Path) -> str:
     if path.suffix in (".pt", ".pt2", ".onnx"):
-        return "It is an export, which `predict` and `evaluate` take; give the run that it came from."
-    if path.suffix in (".index", ".meta") or ".data-" in path.name or (path.is_dir() and any(path.glob("*.index"))):
-        return "It looks like a TensorFlow checkpoint: make a run of it with `torchcorn import-tf`."
-    return ""
+        return " It is an export, which `predict` and `evaluate` take; give the run that it came from."
+    return tensorflow_hint(path)

@@ -1,0 +1,18 @@
+"""Options that several commands share."""
+
+import click
+
+data_option = click.option(
+    "--data", required=True, metavar="DATA", help="A photo folder, a folder of records, a record file, a glob or a URL."
+)
+set_option = click.option(
+    "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Change a recipe key. May be repeated."
+)
+device_option = click.option("--device", default="cpu", show_default=True, help="cpu, cuda, cuda:N or mps.")
+weights_option = click.option(
+    "--weights",
+    type=click.Choice(["ema", "raw"]),
+    default="ema",
+    show_default=True,
+    help="The averaged weights, where the recipe keeps them, or the weights as trained.",
+)

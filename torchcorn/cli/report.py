@@ -1,0 +1,22 @@
+import click
+
+from torchcorn.cli.output import json_option, print_json, print_line
+
+
+@click.command("report", short_help="One self-contained HTML page.")
+@click.argument("runs", nargs=-1, required=True, metavar="RUN...")
+@click.option("--out", metavar="PAGE.html", help="Default: report.html in the first run.")
+@click.option("--data", metavar="DATA", help="Score this instead of each run's own test split.")
+@json_option
+def command(runs: tuple[str, ...], out: str | None, data: str | None, as_json: bool) -> None:
+    """Write one offline page: curves, scores, the worst mistakes and the recipe of each RUN.
+
+    A RUN may also be the folder that `compare --out` wrote.
+    """
+    from torchcorn.reporting.page import report
+
+    path = report(runs, out, data)
+    if as_json:
+        print_json({"path": path})
+    else:
+        print_line(f"Wrote {path}")

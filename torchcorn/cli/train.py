@@ -1,0 +1,38 @@
+import logging
+import os
+
+import click
+
+from torchcorn.cli.options import data_option, device_option, set_option
+from torchcorn.cli.output import json_option, print_json, print_line, shell_word
+
+logger = logging.getLogger(__name__)
+
+
+@click.command("train", short_help="Train. The same command again resumes.")
+@click.argument("recipe")
+@data_option
+@click.option("--run", required=True, metavar="RUN", help="The folder for checkpoints and metrics.")
+@set_option
+@device_option
+@json_option
+def command(recipe: str, data: str, run: str, overrides: tuple[str, ...], device: str, as_json: bool) -> None:
+    """Train RECIPE, a bundled name or a TOML file, on DATA. The same command again resumes.
+
+    Photos are packed into the run folder first. Ctrl-C saves and exits.
+    """
+    from torchcorn.evaluation.scores import headline
+    from torchcorn.training.train import train
+
+    leads = os.environ.get("RANK", "0") == "0"
+    if not leads:
+        logging.getLogger("torchcorn").setLevel(logging.ERROR)
+    result = train(recipe, data, run, overrides, device=device)
+    if not leads:
+        return
+    if as_json:
+        print_json(result)
+    else:
+        score = f"Test {headline(result['test'])}." if result["test"] else "The data has no test split to score."
+        print_line(f"Trained to step {result['step']:,}. {score}")
+    logger.info("For curves and mistakes on one page: torchcorn report %s", shell_word(run))

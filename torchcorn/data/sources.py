@@ -1,0 +1,116 @@
+"""From the DATA that a user names to datasets: photos are packed first, records are read where they lie."""
+
+import hashlib
+import logging
+import os
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from torchcorn.data.dataset import TFRecordDataset
+from torchcorn.data.samples import Samples
+from torchcorn.errors import InputError
+from torchcorn.packing.pack import pack
+from torchcorn.packing.sources import source_stamp
+from torchcorn.packing.split import group_keys, hold_out
+from torchcorn.recipe.layers import pair
+from torchcorn.recipe.settings import Data
+from torchcorn.records.manifest import read_manifest
+from torchcorn.records.photos import Resize
+
+logger = logging.getLogger(__name__)
+
+DataSource = str | os.PathLike[str]
+PACKED_NAME_LENGTH = 16
+
+
+def recipe_resize(settings: Data) -> Resize:
+    return Resize(*pair(settings.size), settings.channels, settings.fit)
+
+
+def packed_name(source: DataSource, settings: Data) -> str:
+    """Changes whenever packing this source with these settings might give other records."""
+    label_file = Path(settings.labels).read_bytes() if settings.labels else b""
+    text = msgspec.json.encode([source_stamp(source), settings, label_file])
+    return hashlib.sha256(text).hexdigest()[:PACKED_NAME_LENGTH]
+
+
+def pack_once(source: DataSource, settings: Data, parent: Path, resize: Resize | None = None) -> Path:
+    """Pack into a folder under `parent`, unless it is there already. Without `resize`, the recipe gives the size."""
+    folder = parent / packed_name(source, settings)
+    if read_manifest(folder) is None:
+        resize = resize or recipe_resize(settings)
+        logger.info("Packing %s.", source)
+        pack(
+            source,
+            folder,
+            size=(resize.height, resize.width),
+            channels=resize.channels,
+            fit=resize.fit,
+            test=settings.test,
+            seed=settings.split_seed,
+            group=settings.group,
+            labels=settings.labels,
+            label_column=settings.label_column,
+            decimal=settings.decimal,
+            skip_bad=settings.skip_bad,
+        )
+    return folder
+
+
+def open_records(source: DataSource, split: str | None, settings: Data, resize: Resize) -> TFRecordDataset:
+    dataset = TFRecordDataset(
+        source,
+        split=split,
+        image_key=settings.image_key,
+        label_key=settings.label_key,
+        shape=settings.shape,
+        dtype=settings.dtype,
+        pixel_range=settings.pixel_range,
+        classes=None if settings.classes is None else [str(name) for name in settings.classes],
+        resize=resize,
+    )
+    if len(dataset) == 0:
+        raise InputError(f"{source} holds no {split or 'image'} records.")
+    return dataset
+
+
+def without_layout(settings: Data) -> Data:
+    """The settings for records that we packed, which describe themselves."""
+    return replace(settings, image_key=None, label_key=None, shape=None, dtype=None, pixel_range=None, classes=None)
+
+
+def with_packed_group(settings: Data, source: DataSource) -> Data:
+    """Shots that `pack --group` kept together also stay together when validation records are held out."""
+    manifest = read_manifest(Path(source).parent if Path(source).is_file() else Path(source))
+    return replace(settings, group=settings.group or manifest.group) if manifest else settings
+
+
+def split_off_validation(samples: Samples, settings: Data) -> tuple[Samples, Samples | None]:
+    """Training and validation samples, for data that has no validation split of its own."""
+    if settings.validation_first:
+        held = np.arange(len(samples)) < settings.validation_first
+        if held.all():
+            raise InputError(
+                f"data.validation_first holds out {settings.validation_first:,} records, but there are only "
+                f"{len(samples):,}. Lower it with --set data.validation_first=0."
+            )
+    elif settings.validation:
+        held = hold_out(_strata(samples.targets), settings.validation, settings.split_seed, _groups(samples, settings))
+    else:
+        return samples, None
+    return (samples.subset(~held), samples.subset(held)) if 0 < held.sum() < len(held) else (samples, None)
+
+
+def _strata(targets: np.ndarray) -> np.ndarray:
+    return np.unique(targets, return_inverse=True)[1]
+
+
+def _groups(samples: Samples, settings: Data) -> list[str] | None:
+    if settings.group is None:
+        return None
+    if samples.dataset.names is None:
+        raise InputError("data.group needs each record's file name, and these records have none.")
+    return group_keys(samples.dataset.names, settings.group)

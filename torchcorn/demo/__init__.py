@@ -1,0 +1,1 @@
+"""Generated photos, to try the whole job with no download."""

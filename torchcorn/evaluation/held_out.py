@@ -1,0 +1,82 @@
+"""Which images of the given data count as the test set."""
+
+import hashlib
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+from torchcorn.data.dataset import TFRecordDataset
+from torchcorn.data.samples import Samples, samples_for
+from torchcorn.data.sources import DataSource, open_records, pack_once, packed_name, without_layout
+from torchcorn.errors import InputError
+from torchcorn.evaluation.outputs import batch_size_for
+from torchcorn.recipe.settings import Data
+from torchcorn.records.locate import find_splits, holds_records
+from torchcorn.records.manifest import read_manifest
+from torchcorn.runs.card import RunInfo
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def open_test_set(data: DataSource, info: RunInfo, settings: Data, packed_folder: Path) -> Iterator[Samples]:
+    """The test split of `data`. Where it has none, all of it, less any photos that the model was trained on."""
+    ours = without_layout(settings)
+    if holds_records(data):
+        yield _test_records(data, info, ours if Path(data).parent == packed_folder else settings)
+        return
+    if read_manifest(own := packed_folder / packed_name(data, settings)):
+        yield _test_records(own, info, ours)
+        return
+    with tempfile.TemporaryDirectory(prefix="torchcorn-", ignore_cleanup_errors=True) as scratch:
+        records = pack_once(data, replace(settings, test=0.0, group=None), Path(scratch), info.card.resize)
+        samples = _test_records(records, info, ours)
+        yield samples if "test" in find_splits(records) else _unseen(samples, info, packed_folder)
+
+
+def _test_records(source: DataSource, info: RunInfo, settings: Data) -> Samples:
+    splits = find_splits(source)
+    split = next(name for name in ("test", "validation", "train") if name in splits)
+    if split == "validation":
+        logger.warning("The data has no test split, so this scores its validation split.")
+    dataset = open_records(source, split, settings, info.card.resize)
+    if info.data and dataset.fingerprint == info.data.fingerprint:
+        logger.warning("These are the records that the model was trained on, so the score flatters it.")
+    if dataset.shape[2] != info.card.shape[2] and {dataset.shape[2], info.card.shape[2]} != {1, 3}:
+        raise InputError(f"The images in {source} have shape {dataset.shape}, and the model takes {info.card.shape}.")
+    if tuple(dataset.shape) != info.card.shape:
+        logger.warning("The images have shape %s, and are resized to the model's %s.", dataset.shape, info.card.shape)
+    return samples_for(info.card, dataset)
+
+
+def _unseen(samples: Samples, info: RunInfo, packed_folder: Path) -> Samples:
+    """Compare pixels, so that a copied, renamed or extended training folder cannot leak into the score."""
+    if info.data is None:
+        return samples
+    source = packed_folder / info.data.packed if info.data.packed else info.data.source
+    try:
+        settings = without_layout(info.recipe.data) if info.data.packed else info.recipe.data
+        splits = [split for split in find_splits(source) if split != "test"]
+        trained_on = [open_records(source, split, settings, info.card.resize) for split in splits]
+        seen = {digest for dataset in trained_on for digest in _digests(dataset)}
+    except InputError:
+        logger.warning("The training records are not at hand, so every photo is scored, even any used in training.")
+        return samples
+    is_new = np.array([digest not in seen for digest in _digests(samples.dataset)])
+    if not is_new.any():
+        logger.warning("The model was trained on all of these photos, so the score flatters it.")
+        return samples
+    if not is_new.all():
+        logger.info("Left out %s photos that were used in training.", f"{np.count_nonzero(~is_new):,}")
+    return samples.subset(is_new)
+
+
+def _digests(dataset: TFRecordDataset) -> Iterator[bytes]:
+    for images, _ in dataset.batches(batch_size_for(dataset.shape)):
+        for image in images.permute(0, 2, 3, 1).contiguous().numpy():
+            yield hashlib.sha256(image).digest()

@@ -1,0 +1,108 @@
+"""Opening a model, whether it is a run, a checkpoint or an export."""
+
+import logging
+import os
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import torch
+from torch import Tensor, nn
+
+from torchcorn.errors import InputError
+from torchcorn.exporting.formats import EXPORT_VERSION, FORMATS, Description
+from torchcorn.model.devices import open_device
+from torchcorn.model.predictor import Predictor, predictor_from
+from torchcorn.model.preprocess import FitImages
+from torchcorn.runs.card import ModelCard, RunInfo
+from torchcorn.runs.checkpoint import Checkpoint
+from torchcorn.runs.folder import open_checkpoint, tensorflow_hint
+
+logger = logging.getLogger(__name__)
+
+
+class ExportedPredictor(nn.Module):
+    """An export behind the same interface as a `Predictor`."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor], card: ModelCard) -> None:
+        super().__init__()
+        self.fit = FitImages(card.shape, card.resize)
+        self.card, self.classes = card, list(card.classes)
+        self._run = function.__call__  # Not a child module: an exported program refuses `eval()`.
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self._run(self.fit(images))
+
+
+@dataclass(frozen=True)
+class Model:
+    predictor: Predictor | ExportedPredictor
+    info: RunInfo
+    step: int
+    weights: str  # "ema" or "raw": what it really holds.
+    device: torch.device
+
+
+def load(model: str | os.PathLike[str], weights: str = "ema", device: str = "cpu") -> Predictor | ExportedPredictor:
+    """A run, checkpoint or export as an nn.Module from uint8 NCHW pixels to logits or values, with `classes`."""
+    return open_model(model, weights, device).predictor
+
+
+def open_model(source: str | os.PathLike[str], weights: str = "ema", device: str = "cpu") -> Model:
+    path = Path(source)
+    if path.is_file() and path.suffix != ".safetensors":
+        model = open_export(path, device)
+        if weights == "raw" != model.weights:
+            raise InputError(f"{path} is an export, and holds only the averaged weights. Give its run instead.")
+        return model
+    checkpoint = open_checkpoint(path)
+    if path.is_dir() and checkpoint.info.data and checkpoint.step < checkpoint.info.recipe.last_step:
+        logger.info("%s is unfinished, at step %d of %d.", path, checkpoint.step, checkpoint.info.recipe.last_step)
+    return model_from(checkpoint, weights, device)
+
+
+def model_from(checkpoint: Checkpoint, weights: str, device: str = "cpu") -> Model:
+    target = open_device(device)
+    predictor = predictor_from(checkpoint, weights)
+    predictor = (predictor.float() if target.type == "mps" else predictor).to(target)
+    return Model(predictor, checkpoint.info, checkpoint.step, weights if checkpoint.averages else "raw", target)
+
+
+def open_export(path: Path, device: str = "cpu") -> Model:
+    target = open_device(device)
+    try:
+        function, text = FORMATS[_format_of(path)].load(path, target)
+        version = msgspec.json.decode(text)["version"]
+        description = msgspec.json.decode(text, type=Description) if version <= EXPORT_VERSION else None
+    except (InputError, OSError):
+        raise
+    except Exception as error:  # Each runtime has its own errors for a file that it cannot read.
+        raise _not_ours(path) from error
+    if description is None:
+        raise InputError(
+            f"{path} has export format {version}, and this torchcorn reads up to {EXPORT_VERSION}. Upgrade torchcorn."
+        )
+    predictor = ExportedPredictor(function, description.info.card).eval()
+    return Model(predictor, description.info, description.step, description.weights, target)
+
+
+def _format_of(path: Path) -> str:
+    """The content decides, since --format allows any file name."""
+    if not zipfile.is_zipfile(path):
+        with path.open("rb") as file:
+            if file.read(1) != b"\x08":  # An ONNX file opens with its version field.
+                raise _not_ours(path)
+        return "onnx"
+    with zipfile.ZipFile(path) as archive:
+        names = [name.partition("/")[2] for name in archive.namelist()]
+        if "extra/torchcorn.json" not in names:
+            raise _not_ours(path)
+        if damaged := archive.testzip():  # torch reads damaged weights without complaint.
+            raise InputError(f"{path} is damaged (checksum mismatch in {damaged}). Export it again.")
+    return "pt2" if "archive_format" in names else "torchscript"
+
+
+def _not_ours(path: Path) -> InputError:
+    return InputError(f"{path} is not a torchcorn run, checkpoint or export, or it is damaged.{tensorflow_hint(path)}")

@@ -1,0 +1,33 @@
+"""TorchScript. torch 2.14 deprecates it, so this is the only file that uses it."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from torchcorn.model.predictor import Predictor
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*torch.jit.*")
+        warnings.simplefilter("ignore", torch.jit.TracerWarning)
+        yield
+
+
+def save(predictor: Predictor, example: Tensor, description: str, path: Path) -> None:
+    # The network is traced, which any backbone allows; resizing branches on the input, so it is scripted.
+    with _quietly(), path.open("wb") as file:
+        traced = torch.jit.trace(predictor.network, example, check_trace=False)
+        scripted = torch.jit.script(Predictor(traced, predictor.card).eval())
+        torch.jit.save(scripted, file, {"torchcorn.json": description})
+
+
+def load(path: Path, device: torch.device) -> tuple[Callable[[Tensor], Tensor], str]:
+    files = {"torchcorn.json": b""}
+    with _quietly(), path.open("rb") as file:
+        return torch.jit.load(file, device, files), files["torchcorn.json"].decode()

@@ -1,0 +1,63 @@
+"""`report`: one offline HTML page for runs and comparisons."""
+
+import base64
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import msgspec
+
+from torchcorn import __version__
+from torchcorn.atomic import atomic_path
+from torchcorn.data.sources import DataSource
+from torchcorn.errors import InputError
+from torchcorn.reporting.pictures import curves, figure_bytes, run_colour
+from torchcorn.reporting.run_section import run_section
+
+PathLike = str | os.PathLike[str]
+
+
+def report(runs: PathLike | Iterable[PathLike], out: PathLike | None = None, data: DataSource | None = None) -> Path:
+    """Write the page for run folders, or for `compare`'s output, and return its path.
+
+    It goes to `out`, or to report.html in the first folder. `data` is scored in place of each run's own test split.
+    """
+    paths = [Path(run) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
+    if not paths:
+        raise InputError("Name at least one run to report on.")
+    target = Path(out) if out else (paths[0] if paths[0].is_dir() else paths[0].parent) / "report.html"
+    if target.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"The report is a web page, so its name should end in .html, unlike {target}.")
+    files = [path / "comparison.json" if (path / "comparison.json").is_file() else path for path in paths]
+    sections = [run_section(path, data) for path in files if path.suffix != ".json"]
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("torchcorn.reporting", ""), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["png_url"] = lambda png: f"data:image/png;base64,{base64.b64encode(png).decode()}"
+    page = environment.get_template("page.html").render(
+        runs=sections,
+        comparisons=[_comparison_section(path) for path in files if path.suffix == ".json"],
+        curves=curves([section["log"] for section in sections]),
+        run_colour=run_colour,
+        version=__version__,
+    )
+    with atomic_path(target) as partial:
+        partial.write_text(page, encoding="utf-8", errors="replace")
+    return target
+
+
+def _comparison_section(path: Path) -> dict[str, Any]:
+    from torchcorn.reporting.comparison import comparison_figure, comparison_tables
+
+    try:
+        result = msgspec.json.decode(path.read_bytes())
+        return {
+            "name": str(path),
+            "passed": result["passed"],
+            "tables": comparison_tables(result),
+            "plot": figure_bytes(comparison_figure(result)),
+        }
+    except (msgspec.DecodeError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is not a comparison that this torchcorn's `compare --out` wrote.") from error

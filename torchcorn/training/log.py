@@ -1,0 +1,51 @@
+"""Where each logged row goes: metrics.jsonl, TensorBoard, the caller and the terminal."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+
+from torchcorn.evaluation.scores import headline
+from torchcorn.reporting.events import EventWriter, tensorboard_installed
+from torchcorn.runs.folder import Run
+from torchcorn.runs.metrics import MetricsFile, Row, read_metrics
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Log:
+    """With no file, as on every rank but the first, it drops all rows."""
+
+    file: MetricsFile | None = None
+    events: EventWriter | None = None
+    listeners: list[Callable[[Row], object]] = field(default_factory=list)
+
+    def add(self, row: Row) -> None:
+        row = row | {"time": round(time.time(), 3)}
+        for listener in self.listeners:
+            listener(row)
+
+
+@contextmanager
+def open_log(run: Run, step: int, on_metrics: Callable[[Row], object] | None) -> Iterator[Log]:
+    """Rewind the log to `step`, since later rows will be logged again. So will the final test score."""
+    kept = [row for row in read_metrics(run.metrics_file) if row["step"] <= step and row["split"] != "test"]
+    with ExitStack() as stack:
+        file = stack.enter_context(closing(MetricsFile(run.metrics_file, kept)))
+        log = Log(file, listeners=[file.add, _announce])
+        if tensorboard_installed():
+            log.events = stack.enter_context(closing(EventWriter(run.tensorboard_folder, kept)))
+            log.listeners.append(log.events.add)
+        if on_metrics:
+            log.listeners.append(on_metrics)
+        yield log
+
+
+def _announce(row: Row) -> None:
+    if row["split"] == "validation":
+        logger.info("step %d: validation %s", row["step"], headline(row))
+    elif row["split"] == "train" and not sys.stderr.isatty():  # A terminal has the progress bar instead.
+        logger.info("step %d: loss %.4g, %.0f images/s", row["step"], row["loss"], row["images_per_second"])
