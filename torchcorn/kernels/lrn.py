@@ -32,8 +32,11 @@ def local_response_norm(images: torch.Tensor, radius: int, bias: float, alpha: f
 
 
 def _stock(images: torch.Tensor, radius: int, bias: float, alpha: float, beta: float) -> torch.Tensor:
-    size = 2 * radius + 1
-    return functional.local_response_norm(images, size, alpha * size, beta, bias)
+    squares = functional.pad(images.square(), (0, 0, 0, 0, radius, radius))
+    channels = images.shape[1]
+    return (
+        images * (bias + alpha * sum(squares[:, start : start + channels] for start in range(2 * radius + 1))) ** -beta
+    )
 
 
 def _run(kernel: Callable[..., None], settings: tuple[int, float, float], *inputs: torch.Tensor) -> torch.Tensor:

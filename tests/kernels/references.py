@@ -1,0 +1,151 @@
+"""Each operator against float64 torch, on seeded random shapes. Shared by the tests and their child processes."""
+
+import math
+import random
+
+import torch
+from torch.nn import functional
+
+from torchcorn.kernels import memory
+from torchcorn.kernels.batch_norm import batch_norm
+from torchcorn.kernels.conv import conv_block
+from torchcorn.kernels.dense import linear
+from torchcorn.kernels.lrn import local_response_norm
+from torchcorn.kernels.pool import max_pool
+
+TOLERANCE = 2e-5  # of the largest magnitude in the reference
+NO_WINNER = 4
+
+
+def assert_close(found, expected, tolerance=TOLERANCE):
+    assert found.shape == expected.shape
+    assert (found - expected).abs().max() <= tolerance * expected.abs().max()
+
+
+def noise(*shape):
+    """Normal values in the kernels' own memory, so that a test's allocator holds the inputs too."""
+    return (memory.empty_images if len(shape) == 4 else memory.empty)(*shape).normal_()
+
+
+def leaves(tensors, dtype=torch.float32):
+    return [None if tensor is None else tensor.detach().to(dtype).requires_grad_() for tensor in tensors]
+
+
+def ran_kernel(output):
+    """Whether one of our autograd functions is in the output's graph."""
+    nodes = [output.grad_fn]
+    for node in nodes:
+        nodes += [parent for parent, _ in node.next_functions if parent]
+    return any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes)
+
+
+def assert_same_function(output, inputs, expected, exact_inputs):
+    assert ran_kernel(output)
+    assert_close(output, expected)
+    gradient = noise(*output.shape)
+    output.backward(gradient)
+    expected.backward(gradient.double())
+    for tensor, exact in zip(inputs, exact_inputs, strict=True):
+        if tensor is not None and tensor.requires_grad:
+            assert_close(tensor.grad, exact.grad)
+
+
+def compare(operator, reference, *tensors):
+    inputs, exact = leaves(tensors), leaves(tensors, torch.float64)
+    assert_same_function(operator(*inputs), inputs, reference(*exact), exact)
+
+
+def compare_conv(images, weight, bias, padding, relu, pool, needs=(True, True, True)):
+    """Near-ties move a gradient by far more than rounding, so the reference takes the kernel's winners."""
+    inputs, exact = leaves([images, weight, bias]), leaves([images, weight, bias], torch.float64)
+    inputs = [t if t is None else t.requires_grad_(wanted) for t, wanted in zip(inputs, needs, strict=True)]
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        output = conv_block(*inputs, padding=padding, relu=relu, pool=pool)
+
+    expected = functional.conv2d(*exact, padding=padding)
+    if relu or pool:
+        (winners,) = (tensor[:, : len(weight)].long() for tensor in saved if tensor.dtype == torch.uint8)
+        best = functional.max_pool2d(expected, 2, ceil_mode=pool == "same") if pool else expected
+        side, (height, width) = 2 if pool else 1, best.shape[2:]
+        padded = functional.pad(expected, (0, 1, 0, 1), value=-math.inf)[:, :, : height * side, : width * side]
+        windows = padded.unfold(2, side, side).unfold(3, side, side).flatten(4)
+        chosen = windows.gather(4, winners[..., None] % NO_WINNER)[..., 0] * (winners != NO_WINNER)
+        assert (chosen - (best.relu() if relu else best)).abs().max() <= TOLERANCE * expected.abs().max()
+        expected = chosen
+    assert_same_function(output, inputs, expected, exact)
+
+
+def check_conv(pick):
+    size, channels, filters = pick([3, 5]), pick([1, 3, 4, 7, 16, 32, 40, 64]), pick([5, 32, 64, 70])
+    images = noise(pick([1, 2, 7]), channels, pick(range(6, 30)), pick(range(6, 60)))
+    compare_conv(
+        images.contiguous() if pick([False, False, True]) else images,
+        noise(filters, channels, size, size),
+        pick([None, noise(filters)]),
+        padding=pick(["same", "valid"]),
+        relu=pick([True, False]),
+        pool=pick([None, "same", "valid"]),
+        needs=pick([(True, True, True), (False, True, True), (False, True, False), (True, False, False)]),
+    )
+
+
+def check_pool(pick):
+    size, stride, padding = pick([1, 2, 3, 4]), pick([1, 2, 3]), pick(["same", "valid"])
+
+    def reference(images):
+        for axis in (2, 3):
+            length = images.shape[axis]
+            total = max(size - (length % stride or stride), 0) if padding == "same" else 0
+            margins = (0, 0) * (3 - axis) + (total // 2, total - total // 2)
+            images = functional.pad(images, margins, value=-math.inf)
+        return functional.max_pool2d(images, size, stride)
+
+    # Whole numbers tie often, and the first of equals must win.
+    images = noise(pick([1, 3]), pick([3, 16, 48]), pick(range(4, 14)), pick(range(4, 14))).round_()
+    compare(lambda x: max_pool(x, size, stride, padding), reference, images)
+
+
+def check_lrn(pick):
+    radius, bias, alpha = pick([0, 2, 4, 20]), pick([1.0, 2.0]), pick([0.001, 0.3])
+
+    def reference(images):
+        index = torch.arange(images.shape[1])
+        band = ((index[:, None] - index).abs() <= radius).double()
+        return images / (bias + alpha * torch.einsum("nchw,cd->ndhw", images.square(), band)) ** 0.75
+
+    images = noise(pick([1, 3]), pick([3, 16, 64]), pick(range(1, 9)), pick(range(1, 9)))
+    compare(lambda x: local_response_norm(x, radius, bias, alpha, 0.75), reference, images)
+
+
+def check_batch_norm(pick):
+    channels, relu = pick([16, 32, 80]), pick([True, False])
+    running = [noise(channels), noise(channels).abs_()]
+    exact_running = [tensor.double() for tensor in running]
+
+    def reference(images, weight, bias):
+        output = functional.batch_norm(images, *exact_running, weight, bias, True, 0.2, 1e-3)
+        return output.relu() if relu else output
+
+    images = noise(pick([2, 5]), channels, pick(range(2, 14)), pick(range(2, 14))).add_(pick([0, 10]))
+    compare(
+        lambda x, weight, bias: batch_norm(x, *running, weight, bias, momentum=0.2, epsilon=1e-3, relu=relu),
+        reference,
+        *(images, noise(channels), noise(channels)),
+    )
+    for found, expected in zip(running, exact_running, strict=True):
+        assert_close(found, expected)
+
+
+def check_dense(pick):
+    inputs, units = 32 * pick([1, 3, 16, 50]), pick(range(1, 30))
+    tensors = noise(pick(range(1, 30)), inputs), noise(units, inputs), pick([None, noise(units)])
+    compare(linear, functional.linear, *tensors)
+
+
+CHECKS = {"conv": check_conv, "pool": check_pool, "lrn": check_lrn, "norm": check_batch_norm, "dense": check_dense}
+
+
+def run_check(name, seed):
+    torch.manual_seed(seed)
+    CHECKS[name](random.Random(seed).choice)
