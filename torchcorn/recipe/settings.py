@@ -69,6 +69,7 @@ class Augment(_Section, frozen=True):
 class Model(_Section, frozen=True):
     layers: Annotated[tuple[Layer, ...], Meta(min_length=1, max_length=1000)]
     task: Task = "classification"
+    tf_step: tuple[str, Literal["int32", "int64"]] | None = None  # The step's name and type in a TensorFlow checkpoint.
 
     @property
     def has_backbone(self) -> bool:
