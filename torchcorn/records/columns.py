@@ -24,10 +24,9 @@ class Columns:
         self._parts: dict[str, list[np.ndarray]] = {"spans": [], "labels": [], "sizes": []}
         self.label_texts: dict[bytes, int] = {}  # text labels are numbered as they appear
 
-    def take(self, name: str) -> np.ndarray | None:
-        """ "spans" (the image's bounds in the payload), "labels", or "sizes" (from headers, or else size fields)."""
-        parts = self._parts.pop(name)
-        return np.concatenate(parts) if parts else None
+    def take(self, name: str) -> np.ndarray:
+        """The column "spans" (the image's bounds in its payload), "labels" or "sizes"; empty if there is none."""
+        return np.concatenate(self._parts.pop(name) or [np.empty(0)])
 
     def add(self, frames: Frames) -> None:
         def refuse(row: int, problem: str) -> LayoutError:

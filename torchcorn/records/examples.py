@@ -50,7 +50,7 @@ def parse_example(payload: bytes) -> Features | None:
 
 
 def kind_of(values: Values | tuple[Values, ...]) -> str:
-    """ "int64", "float32", "bytes" or "sequence"; "empty" for a feature without a type or a single byte string."""
+    """One of "int64", "float32", "bytes" and "sequence", or "empty" where there is neither a number type nor bytes."""
     if isinstance(values, np.ndarray):
         return "float32" if values.dtype.kind == "f" else "int64"
     return "sequence" if isinstance(values, tuple) else "bytes" if values else "empty"

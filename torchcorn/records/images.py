@@ -157,8 +157,8 @@ class ImageRecords:
         except InputError as error:
             raise self.shards.damage(index, problem_of(error)).error() from error
 
-    def _find_shapes(self, sizes: np.ndarray | None) -> np.ndarray:
-        if self.format is not None and sizes is not None:
+    def _find_shapes(self, sizes: np.ndarray) -> np.ndarray:
+        if self.format is not None:
             if self.dtype != "uint8":
                 raise LayoutError(f"{self._where(0)}: {self.format} images are read as uint8; pass no dtype.")
             areas = sizes[:, 0].astype(np.int64) * sizes[:, 1]
@@ -173,7 +173,7 @@ class ImageRecords:
         if options.shape is None and (shape := self._metadata.shape) and np.prod(shape) == lengths[0]:
             options = replace(options, shape=shape)
         samples = self._image_bytes(self.shards.spread(_SAMPLE_RECORDS))
-        layout = raw_layout(lengths, sizes, samples, options, self._where)
+        layout = raw_layout(lengths, sizes if len(sizes) else None, samples, options, self._where)
         self.dtype, self.shape_is_assumed = layout.dtype, layout.assumed
         return layout.shapes
 
@@ -196,10 +196,8 @@ class ImageRecords:
             resize = msgspec.structs.replace(resize or Resize(1, 1), height=height, width=width, channels=channels)
         return ((resize.height, resize.width, resize.channels) if resize else None), resize
 
-    def _find_labels(
-        self, stored: np.ndarray | None, texts: list[bytes]
-    ) -> tuple[np.ndarray | None, tuple[str, ...] | None]:
-        if stored is None or self.keys.label is None:
+    def _find_labels(self, stored: np.ndarray, texts: list[bytes]) -> tuple[np.ndarray | None, tuple[str, ...] | None]:
+        if self.keys.label is None:
             return None, None
         given = self._options.classes
         if texts:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torchcorn.records.encoded import image_format
-from torchcorn.records.examples import Features, kind_of
+from torchcorn.records.examples import Features, Values, kind_of
 from torchcorn.records.naming import some_of
 from torchcorn.records.options import LayoutError, how_to_pass
 
@@ -75,23 +75,30 @@ def choose_keys(features: Features, where: str, image_key: str | None, label_key
 
 
 def image_keys(features: Features) -> list[str]:
-    """The features that could be the image."""
+    """The features that their name or their bytes mark as an image."""
     if usual := _usual(features, _IMAGE_KEYS):
         return [usual]
-    strings = {key: values[0] for key, values in features.items() if kind_of(values) == "bytes" and len(values) == 1}
-    lengths = {key: len(values) for key, values in features.items() if kind_of(values) in ("int64", "float32")}
-    lengths |= {key: len(value) for key, value in strings.items()}
-    long = [key for key, length in lengths.items() if length >= _MIN_IMAGE_VALUES and not _LABEL_WORD.search(key)]
-    binary = [key for key in long if key in strings and not _is_text(strings[key])]
-    return (
-        [key for key, value in strings.items() if image_format(value)]
-        or [key for key in long if _IMAGE_WORD.search(key) and (key in binary or key not in strings)]
-        or binary
-    )
+    encoded = [key for key, values in features.items() if _is_one_string(values) and image_format(values[0])]
+    return encoded or [key for key in _bulky_keys(features) if _IMAGE_WORD.search(key)]
+
+
+def _bulky_keys(features: Features) -> list[str]:
+    """Long lists of numbers, and long byte strings that are not text."""
+
+    def is_bulky(values: Values) -> bool:
+        if _is_one_string(values):
+            return len(values[0]) >= _MIN_IMAGE_VALUES and not _is_text(values[0])
+        return kind_of(values) in ("int64", "float32") and len(values) >= _MIN_IMAGE_VALUES
+
+    return [key for key, values in features.items() if is_bulky(values) and not _LABEL_WORD.search(key)]
+
+
+def _is_one_string(values: Values) -> bool:
+    return kind_of(values) == "bytes" and len(values) == 1
 
 
 def _image_key(features: Features, where: str) -> str:
-    candidates = image_keys(features)
+    candidates = image_keys(features) or [key for key in _bulky_keys(features) if _is_one_string(features[key])]
     if len(candidates) == 1:
         return candidates[0]
     if candidates:

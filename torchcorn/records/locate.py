@@ -126,7 +126,7 @@ def holds_records(source: Source) -> bool:
 
 
 def _addresses(source: Source) -> list[str]:
-    addresses = [os.fspath(source)] if isinstance(source, str | os.PathLike) else list(map(os.fspath, source))
+    addresses = [os.fspath(address) for address in ([source] if isinstance(source, str | os.PathLike) else source)]
     if not addresses or "" in addresses:
         raise InputError("No records were named: give a file, a glob, a folder or an address.")
     return addresses
@@ -184,8 +184,8 @@ def _folder_groups(address: str, root: Path, files: list[Path], described: set[P
         present = set(members)
         for split, wanted in _by_split(home, members, metadata.get(home)).items():
             missing = [path for path in wanted if path not in present] or missing_shards(wanted)
-            found = tuple(path for path in wanted if path in present)
-            groups.append(Group(address, found, tuple(missing), split, subfolder))
+            there = tuple(path for path in wanted if path in present)
+            groups.append(Group(address, there, tuple(missing), split, subfolder))
     return groups
 
 

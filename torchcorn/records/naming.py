@@ -27,7 +27,7 @@ def is_record_name(name: str) -> bool | None:
 
 
 def split_named(names: Iterable[str]) -> str | None:
-    """ "train", "validation", "eval" or "test": the last such word in the first name that has one."""
+    """The last word for "train", "validation", "eval" or "test" in the first name that has one."""
     for name in names:
         words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
         if matches := [match for word in words if (match := _SPLIT_WORD.fullmatch(word.lower()))]:

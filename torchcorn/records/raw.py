@@ -39,10 +39,8 @@ def raw_layout(
         if layout is not None:
             return layout
 
-    values, counts = np.unique(lengths, return_counts=True)
-    length = int(values[counts.argmax()])
-    if len(values) > 1:
-        odd = int(np.flatnonzero(lengths != length)[0])
+    length = usual_length(lengths)
+    for odd in np.flatnonzero(lengths != length)[:1]:
         raise LayoutError(
             f"{where(odd)}: its image has {lengths[odd]:,} bytes where most have {length:,}, and no size fields "
             "account for that. Grey or RGBA photos among RGB ones cause this; `torchcorn pack` converts them."
@@ -69,6 +67,12 @@ def raw_layout(
         how_to_pass(shape=(3, *shape[:2]) if planar else ("H", "W", "C")),
     )
     return RawLayout(np.array([shape]), dtype, assumed=True)
+
+
+def usual_length(lengths: np.ndarray) -> int:
+    """The most frequent one; of several, the earliest."""
+    _, firsts, counts = np.unique(lengths, return_index=True, return_counts=True)
+    return int(lengths[firsts[counts == counts.max()].min()])
 
 
 def conventional_range(pixels: np.ndarray, where: str) -> tuple[float, float]:

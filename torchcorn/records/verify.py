@@ -9,7 +9,7 @@ import numpy as np
 
 from torchcorn.errors import InputError
 from torchcorn.records.cache import make_cache_folder, origin_of
-from torchcorn.records.columns import read_size_fields
+from torchcorn.records.columns import pixel_bytes, read_size_fields
 from torchcorn.records.compression import compression_of, open_records
 from torchcorn.records.encoded import decode_into, header_shapes, problem_of, shape_problem, usual_format
 from torchcorn.records.examples import NOT_AN_EXAMPLE, kind_of, parse_example
@@ -17,8 +17,9 @@ from torchcorn.records.framing import CHECKSUM_MISMATCH, HEADER_BYTES, Damage, F
 from torchcorn.records.keys import Key, image_keys, size_keys
 from torchcorn.records.locate import Group, Source, find_groups
 from torchcorn.records.metadata import metadata_of
+from torchcorn.records.raw import usual_length
 from torchcorn.records.threads import map_in_order
-from torchcorn.records.wire import TAGS, find_features
+from torchcorn.records.wire import TAGS, Spans, find_features
 from torchcorn.terminal import progress
 
 _SAMPLE_RECORDS = 16
@@ -44,42 +45,36 @@ def verify(paths: Source, show_progress: bool = False) -> Verification:
     damage: list[Damage] = []
     with progress("Verifying files", files, show=show_progress) as advance:
         for group in groups:
-            check = _ImageCheck()
-            count, found = 0, []
-            for path in group.present():
-                more, faults = _verify_file(path, check, advance)
-                count += more
-                found += faults
-                advance()
-            found += check.odd_lengths()
-            order = {origin_of(path): position for position, path in enumerate(group.files)}
-            damage += sorted(found, key=lambda fault: (order[fault.file], fault.offset))
-            damage += _absent(group, None if found else count)
-            records, images = records + count, images + check.count
+            results = [_verify_path(path, advance) for path in group.present()]
+            count = sum(result.records for result in results)
+            damage += [fault for result in results for fault in result.damage]
+            damage += _absent(group, count if all(result.ok for result in results) else None)
+            records, images = records + count, images + sum(result.images for result in results)
     return Verification(not damage, files, records, images, tuple(damage))
 
 
-def _verify_file(path: Path, images: "_ImageCheck", advance: Callable[..., None]) -> tuple[int, list[Damage]]:
-    """The number of records and their faults."""
-
-    def examine(file: RecordFile) -> tuple[int, list[Damage]]:
-        count, damage = 0, []
-        for found in walk(file):
-            if isinstance(found, Damage):
-                damage.append(found)
-                continue
-            mismatches = found.mismatches()
-            damage += [found.damage(row, CHECKSUM_MISMATCH) for row in mismatches]
-            damage += images.add(found, np.delete(np.arange(len(found)), mismatches))
-            count += len(found)
-            advance(0, f"record {count:,}")
-        return count, damage
-
+def _verify_path(path: Path, advance: Callable[..., None]) -> Verification:
     if compression_of(path) is None:
-        return examine(open_records(path))
+        return _verify_file(open_records(path), advance)
     # An inflated copy in the cache would say nothing of what the file holds now.
     with tempfile.TemporaryDirectory(dir=make_cache_folder()) as scratch:
-        return examine(open_records(path, Path(scratch, "inflated")))
+        return _verify_file(open_records(path, Path(scratch, "inflated")), advance)
+
+
+def _verify_file(file: RecordFile, advance: Callable[..., None]) -> Verification:
+    images, records, damage = _ImageCheck(), 0, []
+    for found in walk(file):
+        if isinstance(found, Damage):
+            damage.append(found)
+            continue
+        mismatches = found.mismatches()
+        damage += [found.damage(row, CHECKSUM_MISMATCH) for row in mismatches]
+        damage += images.add(found, np.delete(np.arange(len(found)), mismatches))
+        records += len(found)
+        advance(0, f"record {records:,}")
+    damage = sorted(damage + images.odd_lengths(file.address), key=lambda fault: fault.offset or 0)
+    advance()
+    return Verification(not damage, 1, records, images.count, tuple(damage))
 
 
 def _absent(group: Group, count: int | None) -> list[Damage]:
@@ -91,15 +86,13 @@ def _absent(group: Group, count: int | None) -> list[Damage]:
 
 
 class _ImageCheck:
-    """Checks each run of a group's records against what the first intact ones hold."""
+    """Checks each run of a file's records against what its first intact ones hold."""
 
     def __init__(self) -> None:
         self.count = 0
         self._images: dict[Key, bool] | None = None  # whether each image feature is encoded
         self._sizes: tuple[Key, ...] = ()
-        self._lengths: dict[
-            str, list[tuple[str, np.ndarray]]
-        ] = {}  # by feature: file, rows of (record, offset, length)
+        self._raw: dict[Key, list[np.ndarray]] = {}  # rows of: record, offset, length, whether size fields fit
 
     def add(self, frames: Frames, intact: np.ndarray) -> list[Damage]:
         if self._images is None and len(intact):
@@ -107,46 +100,32 @@ class _ImageCheck:
         if not self._images:
             return []
         self.count += len(intact)
-        found = find_features(
-            frames.data, frames.starts, frames.ends, [key.name for key in (*self._images, *self._sizes)]
-        )
+        names = [key.name for key in (*self._images, *self._sizes)]
+        found = find_features(frames.data, frames.starts, frames.ends, names)
         problems: dict[int, str] = {}
         for key, encoded in self._images.items():
-            spans = found[key.name]
-            starts, ends = spans.starts.copy(), spans.ends.copy()
-            for row in intact[(spans.tags[intact] != TAGS[key.kind]) | (key.kind == "int64")].tolist():
-                payload = frames.payload(row)
-                values = None if (features := parse_example(payload)) is None else features.get(key.name, [])
-                if values is None or kind_of(values) != key.kind:
-                    problems[row] = NOT_AN_EXAMPLE if values is None else f"it has no image under {key.name!r}"
-                elif key.kind == "bytes":
-                    starts[row] = frames.starts[row] + payload.find(values[0])
-                    ends[row] = starts[row] + len(values[0])
-                else:
-                    ends[row] = starts[row] + len(values) * (4 if key.kind == "float32" else 1)
-            rows = intact[~np.isin(intact, list(problems))]
+            starts, ends, absent = _image_bounds(frames, found[key.name], key, intact)
+            problems |= absent
+            rows = np.setdiff1d(intact, list(absent))
             if encoded:
                 problems |= _undecodable(frames.data, rows, starts[rows], ends[rows])
                 continue
-            lengths = (ends - starts)[rows]
+            lengths, fits = ends - starts, np.zeros(len(frames), bool)
             if self._sizes:
-                areas = read_size_fields(frames, found, self._sizes)[rows, :2].astype(np.int64).prod(axis=1)
-                explained = (areas > 0) & (lengths >= areas) & (lengths % areas.clip(1) == 0)
-                lengths = np.where(explained, -lengths, lengths)
-            places = np.column_stack([frames.first + rows, frames.starts[rows] - HEADER_BYTES, lengths])
-            self._lengths.setdefault(key.name, []).append((frames.file.address, places))
+                areas = read_size_fields(frames, found, self._sizes)[:, :2].astype(np.int64).prod(axis=1)
+                fits = (areas > 0) & (lengths >= areas) & (lengths % areas.clip(1) == 0)
+            notes = [frames.first + rows, frames.starts[rows] - HEADER_BYTES, lengths[rows], fits[rows]]
+            self._raw.setdefault(key, []).append(np.column_stack(notes))
         return [frames.damage(row, problem) for row, problem in problems.items()]
 
-    def odd_lengths(self) -> list[Damage]:
-        """Raw images unlike most in length. A length is noted as negative where size fields account for it."""
+    def odd_lengths(self, file: str) -> list[Damage]:
+        """Raw images that differ from most in length, where no size fields account for it."""
         damage = []
-        for runs in self._lengths.values():
-            lengths, counts = np.unique(np.abs(np.concatenate([rows[:, 2] for _, rows in runs])), return_counts=True)
-            usual = lengths[counts.argmax()] if len(counts) else 0
+        for notes in map(np.concatenate, self._raw.values()):
+            usual = usual_length(notes[:, 2])
             damage += [
                 Damage(file, record, offset, f"its image has {length:,} bytes where most have {usual:,}")
-                for file, rows in runs
-                for record, offset, length in rows[(rows[:, 2] >= 0) & (rows[:, 2] != usual)].tolist()
+                for record, offset, length, _ in notes[(notes[:, 2] != usual) & (notes[:, 3] == 0)].tolist()
             ]
         return damage
 
@@ -159,6 +138,24 @@ class _ImageCheck:
             if (kind := kind_of(first[name])) in TAGS:
                 images = [example[name][0] for example in examples if kind_of(example.get(name, [])) == "bytes"]
                 self._images[Key(name, kind, 1)] = usual_format(images) is not None
+
+
+def _image_bounds(
+    frames: Frames, spans: Spans, key: Key, rows: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, dict[int, str]]:
+    """Where each image starts and ends (for a list of numbers, only the length counts), and which rows have none."""
+    starts, ends, absent = spans.starts.copy(), spans.ends.copy(), {}
+    for row in rows[(spans.tags[rows] != TAGS[key.kind]) | (key.kind == "int64")].tolist():
+        payload = frames.payload(row)
+        if (features := parse_example(payload)) is None:
+            absent[row] = NOT_AN_EXAMPLE
+        elif kind_of(values := features.get(key.name, [])) != key.kind:
+            absent[row] = f"it has no image under {key.name!r}"
+        else:
+            pixels = pixel_bytes(values, "float32" if key.kind == "float32" else "uint8")
+            starts[row] = frames.starts[row] + max(payload.find(pixels), 0)
+            ends[row] = starts[row] + len(pixels)
+    return starts, ends, absent
 
 
 def _undecodable(data: np.ndarray, rows: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> dict[int, str]:
