@@ -1,0 +1,1 @@
+"""Programs that `compare` runs as child processes. The TensorFlow ones need only TensorFlow and NumPy."""
