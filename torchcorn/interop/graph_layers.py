@@ -90,7 +90,7 @@ def _layer_ending_at(node: Node) -> FoundLayer | None:
         return FoundLayer({"type": "global_pool"}, node, node.input(0))
     if node.op == "LRN":
         stated = [name for name in ("bias", "alpha", "beta") if name in node.attributes]
-        table = {name: float(str(np.float32(node.attribute(name).f))) for name in stated}
+        table: dict[str, float] = {name: float(str(np.float32(node.attribute(name).f))) for name in stated}
         radius = node.attribute("depth_radius").i if "depth_radius" in node.attributes else 5
         return FoundLayer({"type": "lrn", "radius": radius, **table}, node, node.input(0))
     if node.op == "Merge" and len(node.inputs) == 2:

@@ -71,6 +71,7 @@ def import_tf(
     _refuse_used(folder)
     fed, given_shape = _checked_range(pixel_range), _checked_shape(shape)
     tensors = read_bundle(prefix)
+    traced: Traced | None
     if recipe is None:
         tensors, traced = _trace_meta(prefix, tensors, output)
         size = given_shape or image_shape(traced, tensors)

@@ -39,7 +39,7 @@ def trace(graph: Graph, tensors: Mapping[str, np.ndarray], output: str | None) -
 
 def with_graph_names(graph: Graph, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """A Saver that was given a dict stores variables under other names than the graph's. Add the graph's."""
-    renamed = {}
+    renamed: dict[str, np.ndarray] = {}
     for save in (node for node in graph.nodes if node.op == "SaveV2"):
         keys = (key.decode(errors="replace") for key in save.input(1).attribute("value").tensor.strings)
         pairs = zip(keys, save.inputs[3:], strict=False)

@@ -53,7 +53,7 @@ def _stored_pixels(records: ImageRecords, numbers: list[int]) -> list[tuple[str,
     options = records._options
     if records._resize is not None:
         paths = [file.path for file in records.shards.files]
-        label = records.keys.label and records.keys.label.name
+        label = records.keys.label.name if records.keys.label else None
         stored = replace(options, resize=None, shape=None, image_key=records.keys.image.name, label_key=label)
         records = ImageRecords(paths, stored)
     images = map(records.read_one, numbers)
