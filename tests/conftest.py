@@ -3,6 +3,8 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+import torchcorn
+from tests.helpers import TINY, make_photos
 from torchcorn.cli.main import main
 
 
@@ -31,3 +33,25 @@ def cli():
         return result
 
     return run
+
+
+@pytest.fixture(scope="session")
+def colour_photos(tmp_path_factory):
+    return make_photos(tmp_path_factory.mktemp("colour-photos"))
+
+
+@pytest.fixture(scope="session")
+def colour_run(colour_photos, tmp_path_factory):
+    """A finished run of `corn` on `colour_photos`. Copy it before changing it."""
+    run = tmp_path_factory.mktemp("colour-run")
+    torchcorn.train("corn", colour_photos, run, TINY)
+    return run
+
+
+@pytest.fixture(scope="session")
+def value_run(tmp_path_factory):
+    """A finished regression run, and its photos."""
+    folder = tmp_path_factory.mktemp("value-run")
+    photos = make_photos(folder / "photos", ("11,8", "20", "30.5%"))
+    torchcorn.train("corn-moisture", photos, folder / "run", [*TINY, "schedule.steps=80"])
+    return folder / "run", photos

@@ -17,23 +17,30 @@ METRICS_VERSION = 1
 Row = dict[str, Any]
 
 
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+class _Required(msgspec.Struct):
+    step: int
+    split: str
+
+
 def read_metrics(path: Path) -> list[Row]:
     """Every whole row. A killed trainer may leave half a line at the end."""
     rows = []
     for number, line in enumerate(path.read_bytes().splitlines(keepends=True) if path.exists() else [], start=1):
         try:
-            row = msgspec.json.decode(line, type=dict)
-            version, _, _ = int(row["version"]), int(row["step"]), row["split"]
-        except (msgspec.DecodeError, KeyError, TypeError, ValueError):
+            if (version := msgspec.json.decode(line, type=_Versioned).version) > METRICS_VERSION:
+                raise InputError(
+                    f"{path} has metrics format {version}, and this torchcorn reads up to {METRICS_VERSION}. "
+                    "Upgrade torchcorn."
+                )
+            msgspec.json.decode(line, type=_Required)
+            rows.append(msgspec.json.decode(line))
+        except (msgspec.DecodeError, UnicodeDecodeError):
             if line.endswith(b"\n") and line.strip():
                 logger.warning("%s, line %d is damaged and was left out.", path, number)
-            continue
-        if version > METRICS_VERSION:
-            raise InputError(
-                f"{path} has metrics format {version}, and this torchcorn reads up to {METRICS_VERSION}. "
-                "Upgrade torchcorn."
-            )
-        rows.append(row)
     return rows
 
 
