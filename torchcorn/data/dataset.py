@@ -80,16 +80,19 @@ class TFRecordDataset(Dataset[tuple[Any, int | float]]):
 
     def __getitem__(self, index: int) -> tuple[Any, int | float]:
         index = operator.index(index)
-        image = torch.from_numpy(self._records.read_one(index).transpose(2, 0, 1))
+        image = torch.from_numpy(np.ascontiguousarray(self._records.read_one(index).transpose(2, 0, 1)))
         return self.transform(image) if self.transform else image, self.labels.item(index)
 
     def __getitems__(self, indices: Indices) -> list[tuple[Any, int | float]]:
         """What a DataLoader calls for a batch."""
+        indices = _as_array(indices)
         if self.shape is None or type(self).__getitem__ is not TFRecordDataset.__getitem__:
-            return [self[index] for index in _as_array(indices).tolist()]
-        images, labels = self._gather(_as_array(indices), threads=get_worker_info() is None)
-        samples = map(self.transform, images.unbind()) if self.transform else images.unbind()
-        return list(zip(samples, labels.tolist(), strict=True))
+            return [self[index] for index in indices.tolist()]
+        pixels = self._records.read(indices, threads=get_worker_info() is None)
+        # Collating would reorder the channels otherwise, image by image and at half the speed.
+        images = torch.from_numpy(np.ascontiguousarray(pixels.transpose(0, 3, 1, 2))).unbind()
+        samples = map(self.transform, images) if self.transform else images
+        return list(zip(samples, self.labels.take(indices).tolist(), strict=True))
 
     def gather(self, indices: Indices) -> tuple[torch.Tensor, torch.Tensor]:
         """These images as one NCHW tensor in channels-last memory, without `transform`, and their labels."""

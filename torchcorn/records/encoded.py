@@ -2,8 +2,10 @@
 
 import io
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
+from importlib import import_module
+from types import ModuleType
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -20,7 +22,7 @@ _SIGNATURES = re.compile(
 _PNG_START = np.frombuffer(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", np.uint8)
 _PNG_HEADER_BYTES = 26
 _PNG_KINDS = {1: b"\x08\x00", 3: b"\x08\x02"}  # bit depth and colour type, by channels
-_JPEG_COLOURS = {1: "GRAY", 3: "RGB"}
+_JPEG_COLOURS = {("YCbCr", 3): "RGB", ("Gray", 3): "RGB", ("Gray", 1): "GRAY"}  # by those stored, and channels
 _MAX_JPEG_SEGMENTS = 64
 
 
@@ -60,16 +62,18 @@ def shape_problem(shape: np.ndarray) -> str | None:
 def decode_into(pixels: np.ndarray, image: bytes | memoryview) -> None:
     """Decode an image that has the height and width of `pixels` (uint8 HWC), as stored: EXIF does not turn it."""
     height, width, channels = pixels.shape
-    decode_jpeg, decode_png = _decoders()
+    jpeg, png = _decoders()
     try:
         # These give Pillow's pixels for the common kinds, in a fraction of its time.
-        if image[:2] == b"\xff\xd8" and channels in _JPEG_COLOURS:
-            if decode_jpeg(image, _JPEG_COLOURS[channels], buffer=pixels).shape == pixels.shape:
+        if image[:2] == b"\xff\xd8":
+            *size, colours, _ = jpeg.decode_jpeg_header(image)
+            if size == [height, width] and (wanted := _JPEG_COLOURS.get((colours, channels))):
+                jpeg.decode_jpeg(image, wanted, buffer=pixels)
                 return
         elif image[:4] == b"\x89PNG" and image[24:26] == _PNG_KINDS.get(channels):
-            decode_png(image, out=pixels if channels > 1 else pixels[..., 0])
+            png.spng_decode(image, out=pixels if channels > 1 else pixels[..., 0])
             return
-    except (ValueError, RuntimeError):
+    except (ValueError, KeyError, RuntimeError):
         pass  # Pillow either reads it or says why not
     pixels[...] = load_photo(bytes(image), Resize(height, width, channels, upright=False))
 
@@ -79,11 +83,8 @@ def problem_of(error: InputError) -> str:
 
 
 @cache
-def _decoders() -> tuple[Callable[..., np.ndarray], Callable[..., np.ndarray]]:
-    from imagecodecs import spng_decode
-    from simplejpeg import decode_jpeg
-
-    return decode_jpeg, spng_decode
+def _decoders() -> tuple[ModuleType, ModuleType]:
+    return import_module("simplejpeg"), import_module("imagecodecs")
 
 
 def _formats() -> list[str]:

@@ -40,12 +40,13 @@ class ImageRecords:
 
     def __init__(self, paths: Sequence[Path], options: Options, verify: bool = True) -> None:
         files = list(map_in_order(open_records, paths, chunk=1))
-        self._paths, self._options, self._metadata = list(paths), options, metadata_of(paths)
+        self._paths = [path.absolute() for path in paths]
+        self._options, self._metadata = options, metadata_of(self._paths)
         self.keys, self.format = _first_look(files, options, self._metadata, verify)
         self.dtype = "float32" if self.keys.image.kind == "float32" else options.dtype or "uint8"
         columns = Columns(self.keys, self.format is not None, self.dtype)
         self.shards = Shards(files, verify, columns.add)
-        if problem := self._metadata.wrong_count(paths, len(self)):
+        if problem := self._metadata.wrong_count(self._paths, len(self)):
             raise InputError(f"{self._where(len(self) - 1)}: {problem}.")
         self._spans = columns.take("spans")
 
@@ -131,9 +132,10 @@ class ImageRecords:
 
     def _image_bytes(self, indices: np.ndarray) -> list[memoryview]:
         payloads = self.shards.read(indices)
+        starts, ends = self._spans.take(indices, axis=0).T.tolist()
         return [
             payload[start:end] if start != SCATTERED else self._gathered(payload)
-            for payload, (start, end) in zip(payloads, self._spans.take(indices, axis=0).tolist(), strict=True)
+            for payload, start, end in zip(payloads, starts, ends, strict=True)
         ]
 
     def _gathered(self, payload: memoryview) -> memoryview:

@@ -50,16 +50,16 @@ def choose_keys(features: Features, where: str, image_key: str | None, label_key
         if name is not None and name not in features:
             raise LayoutError(f"{where}: the {option} {name!r} is not among its features: {_listing(features)}.")
     image = image_key or _image_key(features, where)
-    kind, count = kind_of(features[image]), len(features[image])
-    if kind == "sequence" or count == 0 or (kind == "bytes" and count > 1):
+    if not _is_readable(features[image]):
         raise LayoutError(f"{where}: {image!r} does not hold one image. `torchcorn.read_examples` reads any features.")
 
     sizes = size_keys(features)
     labels = [label_key] if label_key else _label_keys(features, where, taken=[image, *(key.name for key in sizes)])
-    no_label = (
-        f"{where}: {f'any of {some_of(labels)} could be' if labels else 'none of its features looks like'} the label. "
-        f"It has {_listing(features)}. Pass {how_to_pass(label_key=labels[0] if labels else 'KEY')}."
-    )
+    if len(labels) == 1:
+        reason = f"{labels[0]!r} holds neither numbers nor one text, so it cannot be"
+    else:
+        reason = f"any of {some_of(labels)} could be" if labels else "none of its features looks like"
+    advice = how_to_pass(label_key=labels[0] if len(labels) > 1 else "KEY")
     name = _usual(features, _NAME_KEYS)
 
     def key(name: str) -> Key:
@@ -67,8 +67,8 @@ def choose_keys(features: Features, where: str, image_key: str | None, label_key
 
     return Keys(
         key(image),
-        key(labels[0]) if len(labels) == 1 else None,
-        no_label,
+        key(labels[0]) if len(labels) == 1 and _is_readable(features[labels[0]]) else None,
+        f"{where}: {reason} the label. It has {_listing(features)}. Pass {advice}.",
         sizes,
         key(name) if name and kind_of(features[name]) == "bytes" else None,
     )
@@ -95,6 +95,10 @@ def _bulky_keys(features: Features) -> list[str]:
 
 def _is_one_string(values: Values) -> bool:
     return kind_of(values) == "bytes" and len(values) == 1
+
+
+def _is_readable(values: Values) -> bool:
+    return _is_one_string(values) or (kind_of(values) in ("int64", "float32") and len(values) > 0)
 
 
 def _image_key(features: Features, where: str) -> str:

@@ -79,13 +79,17 @@ class Remote:
     def _download(self, key: str, listed: dict[str, Any], target: Path) -> None:
         if not is_metadata(key):
             logger.info("Fetching %s (%.1f MB)", self._name(key), (listed["size"] or 0) / 1e6)
+        before = self._current(key)
         self._store.get_file(key, str(target))
-        self._store.invalidate_cache()
-        now = self._store.info(key)
-        if _version(now) != _version(listed):
+        now = self._current(key)
+        if _version(now) != _version(before):
             raise ConnectionError("it changed during the download")
         if now["size"] not in (None, target.stat().st_size):
             raise ConnectionError(f"the download ended after {target.stat().st_size:,} of {now['size']:,} bytes")
+
+    def _current(self, key: str) -> dict[str, Any]:
+        self._store.invalidate_cache()
+        return self._store.info(key)
 
     def _look_for_metadata(self, folders: set[str]) -> None:
         for key in (posixpath.join(folder, name) for folder in folders for name in USUAL_METADATA_NAMES):

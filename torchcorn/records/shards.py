@@ -67,8 +67,10 @@ class Shards:
     def read(self, indices: np.ndarray) -> list[memoryview]:
         """The payloads of these records, not copied."""
         rows = self._rows.take(indices)
-        views = {shard: self._view(shard) for shard in set(rows["shard"].tolist())}
-        payloads = [views[shard][start : start + size] for shard, start, size, _ in rows.tolist()]
+        shards, starts = rows["shard"].tolist(), rows["start"]
+        views = {shard: self._view(shard) for shard in set(shards)}
+        spans = zip(shards, starts.tolist(), (starts + rows["size"]).tolist(), strict=True)
+        payloads = [views[shard][start:end] for shard, start, end in spans]
         if self.verify and (crcs := list(map(crc32c, payloads))) != rows["crc"].tolist():
             index = indices[np.flatnonzero(rows["crc"] != crcs)[0]]
             raise self.damage(index, CHECKSUM_MISMATCH).error()

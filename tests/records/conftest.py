@@ -1,0 +1,1 @@
+from tests.records.reading import cache  # noqa: F401
