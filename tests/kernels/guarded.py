@@ -35,4 +35,4 @@ if __name__ == "__main__":
             run_check(name, seed)
     from torchcorn.kernels.native import simd
 
-    print(simd.LANES, simd.ROWS, simd.STRIP)
+    print(simd.LANES, simd.STRIP)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from torchcorn.kernels.native.epilogue import ConvShape
 
 FILTER_SIZES = ((3, 3), (5, 5))
-_LARGEST_DIRECT_PATCH = 100  # floats; beyond it Winograd is faster
+_MANY_CHANNELS = 8
 
 
 def conv_block(
@@ -40,7 +40,7 @@ def conv_block(
     torch, which also reports any mistake in the shapes.
     """
     options = _Options(padding, relu, pool)
-    if not (kernels_apply(images, weight, bias) and options.covers(images, weight, bias)):
+    if not (kernels_apply(channels_last(images), weight, bias) and options.covers(images, weight, bias)):
         return options.stock(images, weight, bias)
 
     from torchcorn.kernels.native.simd import STRIP
@@ -48,9 +48,9 @@ def conv_block(
     filters = len(weight)
     weight = pad_axis(weight, 0, STRIP)
     bias = weight.new_zeros(len(weight)) if bias is None else pad_axis(bias, 0, STRIP).contiguous()
-    if not _is_direct(weight):
-        images, weight = channels_last(pad_axis(images, 1, STRIP)), pad_axis(weight, 1, STRIP)
-    return first_channels(_ConvBlock.apply(images, weight, bias, options), filters)
+    if images.shape[1] >= _MANY_CHANNELS:
+        images, weight = pad_axis(images, 1, STRIP), pad_axis(weight, 1, STRIP)
+    return first_channels(_ConvBlock.apply(channels_last(images), weight, bias, options), filters)
 
 
 @dataclass(frozen=True)
@@ -92,30 +92,26 @@ class _Options:
         return length - length % 2 if self.pool == "valid" else length
 
 
-def _is_direct(weight: torch.Tensor) -> bool:
-    _, channels, height, width = weight.shape
-    return channels < 8 and channels * height * width <= _LARGEST_DIRECT_PATCH
-
-
 class _ConvBlock(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, images: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, options: _Options
     ) -> torch.Tensor:
-        from torchcorn.kernels.native import direct, winograd
+        from torchcorn.kernels.native import few_channels, winograd
 
         shape = options.shape(images, weight)
         size = shape.filters, shape.out_height, shape.out_width
         output = memory.empty_images(shape.images, *size)
         winners = memory.empty_images(shape.images * shape.has_winners, *size, dtype=np.uint8)
-        (direct if _is_direct(weight) else winograd).forward(shape, images, weight, bias, output, winners)
+        algorithm = few_channels if shape.channels < _MANY_CHANNELS else winograd
+        algorithm.forward(shape, images, weight, bias, output, winners)
         ctx.save_for_backward(images, weight, bias, winners)
         ctx.options = options
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        from torchcorn.kernels.native import direct, winograd
+        from torchcorn.kernels.native import few_channels, winograd
         from torchcorn.kernels.native.simd import STRIP
 
         images, weight, bias, winners = ctx.saved_tensors
@@ -123,11 +119,11 @@ class _ConvBlock(torch.autograd.Function):
             return *stock_gradients(ctx.options.stock, (images, weight, bias), gradient), None
         for_images, for_weight = ctx.needs_input_grad[:2]
         gradient, winners = channels_last(gradient), channels_last(winners)
-        if _is_direct(weight) and not for_images:
-            return None, *direct.backward(ctx.options.shape(images, weight), images, gradient, winners), None
-
-        # A first layer seldom needs its input's gradient, so the direct kernel leaves that case to Winograd's.
         channels = images.shape[1]
+        if channels < _MANY_CHANNELS and not for_images:
+            return None, *few_channels.backward(ctx.options.shape(images, weight), images, gradient, winners), None
+
+        # A first layer seldom needs its input's gradient, so that case takes the kernel for many channels.
         images, weight = channels_last(pad_axis(images, 1, STRIP)), pad_axis(weight, 1, STRIP)
         shape = ctx.options.shape(images, weight)
         *padded, bias_gradient = winograd.backward(shape, images, weight, gradient, winners, for_images, for_weight)

@@ -21,6 +21,7 @@ from torchcorn.kernels.native.simd import (
     store_bytes,
     where,
 )
+from torchcorn.kernels.native.spans import fill
 
 NO_WINNER = 4
 
@@ -54,12 +55,6 @@ class Block(NamedTuple):
     left: int
     height: int
     width: int
-
-
-@helper
-def fill(target: Floats, count: int, value: float) -> None:
-    for index in range(0, count, LANES):
-        store(target + index, splat(value))
 
 
 @helper

@@ -15,9 +15,9 @@ from torchcorn.kernels.native.jit import helper
 from torchcorn.kernels.native.simd import (
     FLOAT_LANES,
     LANES,
-    ROWS,
     STRIP,
     Floats,
+    emit_cases,
     emit_load,
     emit_multiply_add,
     emit_splat,
@@ -26,7 +26,7 @@ from torchcorn.kernels.native.simd import (
     instruction,
 )
 
-_HEIGHTS = (ROWS, ROWS * 2 // 3, ROWS // 3, 1)
+ROWS = 6
 
 
 class Matrix(NamedTuple):
@@ -45,9 +45,9 @@ def multiply(rows: int, depth: int, columns: int, left: Matrix, right: Matrix, p
         while row < rows:
             remaining = rows - row
             # Two middling blocks are faster than a full one and a low one.
-            limit = ROWS - 1 if remaining == ROWS * 4 // 3 else remaining
-            row += _multiply_block(
-                limit,
+            height = (remaining + 1) // 2 if ROWS < remaining < 2 * ROWS else min(ROWS, remaining)
+            _multiply_block(
+                height,
                 depth,
                 left.data + row * left.row_stride,
                 left.row_stride,
@@ -58,24 +58,18 @@ def multiply(rows: int, depth: int, columns: int, left: Matrix, right: Matrix, p
                 product.row_stride,
                 add,
             )
+            row += height
 
 
 @instruction(
-    types.intp,
+    types.void,
     *(types.intp, types.intp),
     *(Floats, types.intp, types.intp),
     *(Floats, types.intp),
     *(Floats, types.intp, types.boolean),
 )
-def _multiply_block(builder: ir.IRBuilder, limit: ir.Value, *operands: ir.Value) -> ir.Value:
-    """Do the highest block of at most `limit` rows, and return its height."""
-    chosen = cgutils.intp_t(1)
-    for height in map(cgutils.intp_t, sorted(_HEIGHTS)):
-        chosen = builder.select(builder.icmp_signed(">=", limit, height), height, chosen)
-    for height in _HEIGHTS:
-        with builder.if_then(builder.icmp_signed("==", chosen, cgutils.intp_t(height))):
-            _emit_block(builder, height, *operands)
-    return chosen
+def _multiply_block(builder: ir.IRBuilder, height: ir.Value, *operands: ir.Value) -> None:
+    emit_cases(builder, height, range(ROWS, 0, -1), lambda rows: _emit_block(builder, rows, *operands))
 
 
 def _emit_block(

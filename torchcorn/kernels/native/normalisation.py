@@ -10,9 +10,9 @@ adds them up. `terms` has one row of channels each for the mean, scale, shift, s
 
 from typing import NamedTuple
 
-from torchcorn.kernels.native.epilogue import fill
 from torchcorn.kernels.native.jit import Kernel, helper
 from torchcorn.kernels.native.simd import LANES, Floats, Vector, load, multiply_add, splat, store, where
+from torchcorn.kernels.native.spans import fill
 
 GROUP = 128
 _MEAN, _SCALE, _SHIFT, _SLOPE, _OFFSET = range(5)

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchcorn.kernels.native.epilogue import fill
 from torchcorn.kernels.native.jit import Kernel, helper
 from torchcorn.kernels.native.simd import (
     LANES,
@@ -18,6 +17,7 @@ from torchcorn.kernels.native.simd import (
     store_bytes,
     where,
 )
+from torchcorn.kernels.native.spans import fill
 
 
 class PoolShape(NamedTuple):

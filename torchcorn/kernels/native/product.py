@@ -4,8 +4,9 @@ import torch
 
 from torchcorn.kernels import memory
 from torchcorn.kernels.native.jit import Kernel
-from torchcorn.kernels.native.matmul import Matrix, multiply
-from torchcorn.kernels.native.simd import LANES, LINE, ROWS, STRIP, Floats, load, store
+from torchcorn.kernels.native.matmul import ROWS, Matrix, multiply
+from torchcorn.kernels.native.simd import LANES, STRIP, Floats, load, store
+from torchcorn.kernels.native.spans import odd_lines
 from torchcorn.kernels.threads import count_parts
 
 _PANEL = 512  # columns
@@ -15,7 +16,7 @@ def wide_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """`left @ right`, where `right` is contiguous and its columns are a multiple of STRIP."""
     (rows, depth), columns = left.shape, right.shape[1]
     strips = columns // STRIP
-    parts, strip_size = count_parts(strips), (depth | 1) * max(STRIP, LINE)
+    parts, strip_size = count_parts(strips), odd_lines(depth * STRIP)
     scratch, product = memory.empty(parts, _PANEL // STRIP, strip_size), memory.empty(rows, columns)
     _multiply_panels(parts, strips, rows, depth, columns, left.contiguous(), right, product, scratch, strip_size)
     return product
@@ -47,4 +48,4 @@ def _multiply_panels(
         for row in range(0, rows, ROWS):
             band = Matrix(left + row * depth, depth, 1)
             target = Matrix(product + (row * columns + start), columns, STRIP)
-            multiply(min(ROWS, rows - row), depth, width, band, panel, target, row < 0)
+            multiply(min(ROWS, rows - row), depth, width, band, panel, target, False)

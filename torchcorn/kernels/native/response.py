@@ -9,9 +9,9 @@ The terms of W are laid out a group of pixels at a time, with `radius` zeros aro
 
 from typing import NamedTuple
 
-from torchcorn.kernels.native.epilogue import fill
 from torchcorn.kernels.native.jit import Kernel, helper
-from torchcorn.kernels.native.simd import LANES, LINE, Floats, Vector, load, splat, sqrt, store
+from torchcorn.kernels.native.simd import LANES, Floats, Vector, load, splat, sqrt, store
+from torchcorn.kernels.native.spans import fill, odd_lines
 
 _GROUP = 8  # pixels; reading a window straight after writing it would stall on the stores
 
@@ -25,7 +25,7 @@ class Response(NamedTuple):
 
 def scratch_size(response: Response) -> int:
     """Floats for one thread: the terms of both window sums."""
-    return 2 * -(-_GROUP * (response.channels + 2 * response.radius) // LINE) * LINE
+    return 2 * odd_lines(_GROUP * (response.channels + 2 * response.radius))
 
 
 @helper

@@ -5,7 +5,7 @@ Vectors take `+ - * /` and comparisons, lane by lane.
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from llvmlite import ir
@@ -16,8 +16,7 @@ from numba.extending import NativeValue, lower_builtin, models, register_model, 
 
 from torchcorn.kernels.native.target import BLOCKING
 
-LANES, ROWS, STRIP = BLOCKING
-LINE = 16  # floats in a cache line
+LANES, STRIP = BLOCKING
 
 FLOAT_LANES = ir.VectorType(ir.FloatType(), LANES)
 _INT_LANES = ir.VectorType(ir.IntType(32), LANES)
@@ -41,9 +40,13 @@ class Lanes(types.Type):
 
 
 if TYPE_CHECKING:
-    Floats = Bytes = Ints = Table = Vector = Mask = Any
+    Floats = Any
+    Bytes = Any
+    Table = Any
+    Vector = Any
+    Mask = Any
 else:
-    Floats, Bytes, Ints = Pointer(types.float32), Pointer(types.uint8), Pointer(types.int32)
+    Floats, Bytes = Pointer(types.float32), Pointer(types.uint8)
     Table = Pointer(Floats)
     Vector, Mask = Lanes(32), Lanes(1)
 
@@ -85,17 +88,17 @@ def emit_multiply_add(builder: ir.IRBuilder, left: ir.Value, right: ir.Value, ad
     return _emit_call(builder, f"llvm.fmuladd.v{LANES}f32", FLOAT_LANES, [left, right, addend])
 
 
-def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
-    """Ask for a cache line. It is only a hint: the address need not be valid."""
-    read, keep, data = (ir.IntType(32)(flag) for flag in (0, 3, 1))
-    address = builder.bitcast(pointer, cgutils.voidptr_t)
-    _emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, read, keep, data])
-
-
 def emit_step(builder: ir.IRBuilder, pointer: ir.Value, count: ir.Value | int, stride: ir.Value | int = 1) -> ir.Value:
     """`pointer + count * stride`."""
     count, stride = (cgutils.intp_t(value) if isinstance(value, int) else value for value in (count, stride))
     return builder.gep(pointer, [builder.mul(count, stride)])
+
+
+def emit_cases(builder: ir.IRBuilder, value: ir.Value, cases: Iterable[int], emit: Callable[[int], None]) -> None:
+    """Write one version of some code for each value that an integer may have."""
+    for case in cases:
+        with builder.if_then(builder.icmp_signed("==", value, value.type(case))):
+            emit(case)
 
 
 def _emit_call(builder: ir.IRBuilder, name: str, result: ir.Type, arguments: Sequence[ir.Value]) -> ir.Value:
@@ -129,7 +132,7 @@ def _overload(function: Callable[..., Any], emit: Callable[..., Any], result: An
     infer_global(function, types.Function(Typing))
 
 
-for _pointer in (Floats, Bytes, Ints):
+for _pointer in (Floats, Bytes):
     _overload(operator.add, emit_step, _pointer, _pointer, types.intp)
 _overload(operator.add, ir.IRBuilder.fadd, Vector, Vector, Vector)
 _overload(operator.sub, ir.IRBuilder.fsub, Vector, Vector, Vector)
@@ -142,7 +145,6 @@ load = instruction(Vector, Floats)(emit_load)
 store = instruction(types.void, Floats, Vector)(emit_store)
 splat = instruction(Vector, types.float32)(emit_splat)
 multiply_add = instruction(Vector, Vector, Vector, Vector)(emit_multiply_add)
-prefetch = instruction(types.void, Floats)(emit_prefetch)
 where = instruction(Vector, Mask, Vector, Vector)(ir.IRBuilder.select)
 
 
@@ -167,6 +169,9 @@ def store_bytes(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.Value) -> N
     emit_store(builder, pointer, builder.trunc(builder.fptosi(vector, _INT_LANES), _BYTE_LANES))
 
 
-@instruction(types.void, Ints, Vector)
-def store_ints(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.Value) -> None:
-    emit_store(builder, pointer, builder.fptosi(vector, _INT_LANES))
+@instruction(types.void, Floats)
+def prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
+    """Ask for a cache line. It is only a hint: the address need not be valid."""
+    read, keep, data = (ir.IntType(32)(flag) for flag in (0, 3, 1))
+    address = builder.bitcast(pointer, cgutils.voidptr_t)
+    _emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, read, keep, data])

@@ -6,17 +6,16 @@ from numba.core.registry import cpu_target
 
 
 class Blocking(NamedTuple):
-    """The matrix kernel keeps `rows` by `strip` sums in registers of `lanes` floats. Any blocking runs on any CPU."""
+    """The matrix kernel keeps six rows of `strip` sums in registers of `lanes` floats. Any blocking runs on any CPU."""
 
     lanes: int
-    rows: int
     strip: int
 
 
-AVX512 = Blocking(lanes=16, rows=12, strip=32)  # 24 of 32 registers
-AVX2 = Blocking(lanes=8, rows=6, strip=16)  # 12 of 16
-NEON = Blocking(lanes=4, rows=6, strip=16)  # 24 of 32
-GENERIC = Blocking(lanes=4, rows=6, strip=8)  # 12 of 16
+AVX512 = Blocking(lanes=16, strip=32)  # 12 of 32 registers; a wider strip would pad 32 filters to 64
+AVX2 = Blocking(lanes=8, strip=16)  # 12 of 16
+NEON = Blocking(lanes=4, strip=16)  # 24 of 32
+GENERIC = Blocking(lanes=4, strip=8)  # 12 of 16
 
 
 def blocking_for(triple: str, features: str) -> Blocking:

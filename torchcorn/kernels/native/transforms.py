@@ -13,6 +13,7 @@ The points are 0, pairs p and -p, and infinity. The two rows of a pair differ on
 so each pair costs one even sum, one odd sum and a butterfly.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ from torchcorn.kernels.native.simd import (
     FLOAT_LANES,
     Floats,
     Table,
+    emit_cases,
     emit_load,
     emit_multiply_add,
     emit_step,
@@ -38,6 +40,7 @@ _PAIRS = {3: (0.625, 1.5), 5: (0.5, 1.0, 2.0)}  # by filter size; points near 1 
 MOST_POINTS = (TILE + max(_PAIRS) - 1) ** 2
 
 
+@functools.cache
 def matrices(size: int) -> dict[str, np.ndarray]:
     """A, G and B, under the names of what they act on."""
     points = np.array([0.0, *(sign * point for point in _PAIRS[size] for sign in (1, -1))])
@@ -77,6 +80,18 @@ def _emit_from_points(builder: ir.IRBuilder, matrix: np.ndarray, values: Sequenc
     return [_emit_sum(builder, column, by_parity[index % 2]) for index, column in enumerate(rows.T)]
 
 
+def _emit_column(
+    builder: ir.IRBuilder,
+    sides: tuple[int, int],
+    transform: Callable[[list[ir.Value]], list[ir.Value]],
+    read: Callable[[ir.Value], ir.Value],
+    write: Callable[[ir.Value, ir.Value], None],
+) -> None:
+    """Transform one column of vectors. `sides` are its lengths before and after."""
+    for index, vector in enumerate(transform([read(cgutils.intp_t(index)) for index in range(sides[0])])):
+        write(cgutils.intp_t(index), vector)
+
+
 def _emit_square(
     builder: ir.IRBuilder,
     sides: tuple[int, int],
@@ -99,19 +114,19 @@ def _emit_square(
             write(builder.add(builder.mul(loop.index, integer(after)), integer(index)), vector)
 
 
-def _transform(name: str, *, to_points: bool) -> Any:
+def _transform(name: str, *, to_points: bool, square: bool = True) -> Any:
     """Define `transform(size, values, values_step, points, points_stride)`, where `size` is the filter's.
 
-    The vectors of a tile or filter lie `values_step` apart. A patch is a table of its pixels' addresses, with the
+    The vectors lie `values_step` apart. But a square patch is a table of its pixels' addresses, with the
     channel as `values_step`; patches overlap, so results are added to them.
     """
-    is_patch = name == "patch"
+    is_table = square and name == "patch"
 
     def emit_for(builder: ir.IRBuilder, matrix: np.ndarray, *operands: ir.Value) -> None:
         values, values_step, points, points_stride = operands
 
         def value_at(index: ir.Value) -> ir.Value:
-            if is_patch:
+            if is_table:
                 return emit_step(builder, builder.load(emit_step(builder, values, index)), values_step)
             return emit_step(builder, values, index, values_step)
 
@@ -120,11 +135,11 @@ def _transform(name: str, *, to_points: bool) -> Any:
 
         def write(index: ir.Value, vector: ir.Value) -> None:
             place = point_at(index) if to_points else value_at(index)
-            adds = is_patch and not to_points
+            adds = is_table and not to_points
             emit_store(builder, place, builder.fadd(vector, emit_load(builder, place)) if adds else vector)
 
         source_at, emit_line = (value_at, _emit_to_points) if to_points else (point_at, _emit_from_points)
-        _emit_square(
+        (_emit_square if square else _emit_column)(
             builder,
             matrix.T.shape if to_points else matrix.shape,
             lambda line: emit_line(builder, matrix, line),
@@ -132,11 +147,9 @@ def _transform(name: str, *, to_points: bool) -> Any:
             write,
         )
 
-    @instruction(types.void, types.intp, Table if is_patch else Floats, types.intp, Floats, types.intp)
+    @instruction(types.void, types.intp, Table if is_table else Floats, types.intp, Floats, types.intp)
     def transform(builder: ir.IRBuilder, size: ir.Value, *operands: ir.Value) -> None:
-        for candidate in _PAIRS:
-            with builder.if_then(builder.icmp_signed("==", size, cgutils.intp_t(candidate))):
-                emit_for(builder, matrices(candidate)[name], *operands)
+        emit_cases(builder, size, _PAIRS, lambda case: emit_for(builder, matrices(case)[name], *operands))
 
     return transform
 
@@ -147,6 +160,9 @@ tile_to_points = _transform("tile", to_points=True)
 add_patch_from_points = _transform("patch", to_points=False)
 filter_from_points = _transform("filter", to_points=False)
 tile_from_points = _transform("tile", to_points=False)
+patch_column_to_points = _transform("patch", to_points=True, square=False)
+tile_column_to_points = _transform("tile", to_points=True, square=False)
+tile_column_from_points = _transform("tile", to_points=False, square=False)
 
 
 @instruction(Table)

@@ -13,10 +13,11 @@ from typing import NamedTuple
 import torch
 
 from torchcorn.kernels import memory
-from torchcorn.kernels.native.epilogue import Block, ConvShape, fill, finish_block, spread_gradient
+from torchcorn.kernels.native.epilogue import Block, ConvShape, finish_block, spread_gradient
 from torchcorn.kernels.native.jit import Kernel, helper
 from torchcorn.kernels.native.matmul import Matrix, multiply
-from torchcorn.kernels.native.simd import LANES, LINE, STRIP, Bytes, Floats, Table, load, store
+from torchcorn.kernels.native.simd import LANES, STRIP, Bytes, Floats, Table, load, prefetch, store
+from torchcorn.kernels.native.spans import LINE, fill, odd_lines
 from torchcorn.kernels.native.transforms import (
     TILE,
     add_patch_from_points,
@@ -29,8 +30,7 @@ from torchcorn.kernels.native.transforms import (
 )
 from torchcorn.kernels.threads import count_parts
 
-_FORWARD_CHUNK = 48
-_BACKWARD_CHUNK = 48
+_CHUNK = 72  # tiles
 
 
 class Layout(NamedTuple):
@@ -39,7 +39,6 @@ class Layout(NamedTuple):
     tile_rows: int
     tile_columns: int
     points: int
-    chunk: int
     patch_tile_stride: int
     patch_point_stride: int
     sum_tile_stride: int
@@ -50,20 +49,16 @@ class Layout(NamedTuple):
     scratch_size: int
 
 
-def _plan(shape: ConvShape, chunk: int) -> Layout:
-    def odd_lines(floats: int) -> int:
-        """Strides of an odd number of cache lines spread over all the cache's sets."""
-        return (-(-floats // LINE) | 1) * LINE
-
+def _plan(shape: ConvShape) -> Layout:
     points = (TILE + shape.size - 1) ** 2
     patch_tile, sum_tile = odd_lines(shape.channels), odd_lines(shape.filters)
-    patch_point, sum_point = odd_lines(chunk * patch_tile), odd_lines(chunk * sum_tile)
+    patch_point, sum_point = odd_lines(_CHUNK * patch_tile), odd_lines(_CHUNK * sum_tile)
     sums_at = points * patch_point
     tile_at = sums_at + points * sum_point
     outside_at = tile_at + TILE * TILE * shape.filters
     tiles = -(-shape.rows // TILE), -(-shape.columns // TILE)
     strides = patch_tile, patch_point, sum_tile, sum_point
-    return Layout(*tiles, points, chunk, *strides, sums_at, tile_at, outside_at, outside_at + 2 * patch_tile)
+    return Layout(*tiles, points, *strides, sums_at, tile_at, outside_at, outside_at + 2 * patch_tile)
 
 
 def forward(
@@ -74,7 +69,7 @@ def forward(
     output: torch.Tensor,
     winners: torch.Tensor,
 ) -> None:
-    layout = _plan(shape, _FORWARD_CHUNK)
+    layout = _plan(shape)
     tiles = shape.images * layout.tile_rows * layout.tile_columns
     parts = count_parts(tiles)
     scratch = memory.empty(parts, layout.scratch_size)
@@ -91,7 +86,7 @@ def backward(
     for_weight: bool,
 ) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor]:
     """The gradients of the images and the weight, where asked for, and of the bias."""
-    layout = _plan(shape, _BACKWARD_CHUNK)
+    layout = _plan(shape)
     parts = count_parts(shape.images)  # Patches overlap, so a thread takes whole images.
     scratch = memory.empty(parts, layout.scratch_size)
     transposed = _filter_points(weight.transpose(0, 1)) if for_images else memory.empty(0)
@@ -182,11 +177,17 @@ def _transform_patches(
     shape: ConvShape, layout: Layout, scratch: Floats, images: Floats, start: int, count: int
 ) -> None:
     patch, zeros = new_patch(), scratch + layout.outside_at
+    span = TILE + shape.size - 1
     fill(zeros, shape.channels, 0.0)
     for index in range(count):
         _find_patch(shape, _tile_block(layout, scratch, start + index), images, zeros, patch)
         points = scratch + index * layout.patch_tile_stride
         for lane in range(0, shape.channels, LANES):
+            # The lower right corner of the next patch is new to the cache, and the CPU does not foresee it.
+            for row in range(span - TILE, span):
+                corner = patch[(row + 1) * span - TILE] + (TILE * shape.channels + TILE * lane)
+                for at in range(0, TILE * LANES, LINE):
+                    prefetch(corner + at)
             patch_to_points(shape.size, patch, lane, points + lane, layout.patch_point_stride)
 
 
@@ -207,14 +208,14 @@ def _forward(
     channels, filters = shape.channels, shape.filters
     scratch = all_scratch + part * layout.scratch_size
     sums = scratch + layout.sums_at
-    for start in range(first, last, layout.chunk):
-        count = min(layout.chunk, last - start)
+    for start in range(first, last, _CHUNK):
+        count = min(_CHUNK, last - start)
         _transform_patches(shape, layout, scratch, images, start, count)
         for point in range(layout.points):
             left = Matrix(scratch + point * layout.patch_point_stride, layout.patch_tile_stride, 1)
             right = Matrix(filter_points + point * (channels * filters + LINE), STRIP, channels * STRIP)
             product = Matrix(sums + point * layout.sum_point_stride, layout.sum_tile_stride, STRIP)
-            multiply(count, channels, filters, left, right, product, start < 0)
+            multiply(count, channels, filters, left, right, product, False)
         for index in range(count):
             block = _tile_block(layout, scratch, start + index)
             points = sums + index * layout.sum_tile_stride
@@ -246,8 +247,8 @@ def _backward(
     sums, patch = scratch + layout.sums_at, new_patch()
     filter_stride = channels * filters + LINE
     tiles, image_size = layout.tile_rows * layout.tile_columns, shape.height * shape.width * channels
-    for start in range(first * tiles, last * tiles, layout.chunk):
-        count = min(layout.chunk, last * tiles - start)
+    for start in range(first * tiles, last * tiles, _CHUNK):
+        count = min(_CHUNK, last * tiles - start)
         for index in range(count):
             block = _tile_block(layout, scratch, start + index)
             # One bias sum for each row of tiles: a single running sum would lose digits.
@@ -274,7 +275,7 @@ def _backward(
                 left = Matrix(point_sums, layout.sum_tile_stride, 1)
                 right = Matrix(transposed_points + point * filter_stride, STRIP, filters * STRIP)
                 product = Matrix(point_patches, layout.patch_tile_stride, STRIP)
-                multiply(count, filters, channels, left, right, product, start < 0)
+                multiply(count, filters, channels, left, right, product, False)
 
         for index in range(count if for_images else 0):
             block = _tile_block(layout, scratch, start + index)

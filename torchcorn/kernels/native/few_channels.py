@@ -1,0 +1,173 @@
+"""Convolution of few channels: Winograd's algorithm down the columns, and plain sums along the rows.
+
+Three channels would leave most of a register empty, but a row of an NHWC image is one long run of floats. So the rows
+behind TILE rows of output are transformed whole, into one band for each point. In a band, the output at x depends on
+the `depth = size * channels` floats from pixel x on: the band is a matrix of overlapping rows.
+
+    forward            sums[point]    = band[point]  @ filters[point]     columns x depth x filters
+    weight gradient    filters[point] += band[point]' @ sums[point]       depth x columns x filters
+
+Filters are a multiple of STRIP.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from torchcorn.kernels import memory
+from torchcorn.kernels.native.epilogue import Block, ConvShape, finish_block, spread_gradient
+from torchcorn.kernels.native.jit import Kernel, helper
+from torchcorn.kernels.native.matmul import Matrix, multiply
+from torchcorn.kernels.native.simd import LANES, STRIP, Bytes, Floats
+from torchcorn.kernels.native.spans import fill, odd_lines
+from torchcorn.kernels.native.transforms import (
+    TILE,
+    matrices,
+    patch_column_to_points,
+    tile_column_from_points,
+    tile_column_to_points,
+)
+from torchcorn.kernels.threads import count_parts
+
+_WIDEST_BLOCK = 66  # columns
+
+
+class Layout(NamedTuple):
+    """One thread's scratch space: the bands, then the sums and the block for `width` columns."""
+
+    tile_rows: int
+    points: int
+    width: int
+    band_stride: int
+    sum_stride: int
+    sums_at: int
+    block_at: int
+    scratch_size: int
+
+
+def _plan(shape: ConvShape) -> Layout:
+    points, width = TILE + shape.size - 1, min(_WIDEST_BLOCK, shape.columns + shape.columns % 2)
+    band_stride = odd_lines((shape.width + 2 * shape.padding) * shape.channels)
+    sum_stride = odd_lines(width * shape.filters)
+    sums_at, block_at = points * band_stride, points * (band_stride + sum_stride)
+    size = block_at + TILE * width * shape.filters
+    return Layout(-(-shape.rows // TILE), points, width, band_stride, sum_stride, sums_at, block_at, size)
+
+
+def forward(
+    shape: ConvShape,
+    images: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor,
+    output: torch.Tensor,
+    winners: torch.Tensor,
+) -> None:
+    layout = _plan(shape)
+    tile_rows = shape.images * layout.tile_rows
+    parts = count_parts(tile_rows)
+    scratch = memory.empty(parts, layout.scratch_size)
+    taps = weight.unflatten(0, (-1, STRIP)).permute(3, 0, 4, 2, 1)
+    filter_points = _filter_matrix(shape) @ taps.flatten(1)  # [point][strip][x][channel][STRIP]
+    _forward(parts, tile_rows, shape, layout, scratch, images, filter_points, bias, output, winners)
+
+
+def backward(
+    shape: ConvShape, images: torch.Tensor, gradient: torch.Tensor, winners: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The gradients of the weight and the bias."""
+    layout = _plan(shape)
+    parts = count_parts(shape.images)
+    scratch = memory.empty(parts, layout.scratch_size)
+    # One sum for each image or row of tiles: a single running sum would lose digits.
+    point_gradients = memory.empty(shape.images, layout.points, shape.size * shape.channels * shape.filters)
+    bias_gradients = memory.empty(shape.images * layout.tile_rows, shape.filters)
+    _backward(parts, shape.images, shape, layout, scratch, images, gradient, winners, point_gradients, bias_gradients)
+    taps = (_filter_matrix(shape).T @ point_gradients.sum(0)).unflatten(1, (shape.size, shape.channels, -1))
+    return taps.permute(3, 2, 0, 1), bias_gradients.sum(0)
+
+
+def _filter_matrix(shape: ConvShape) -> torch.Tensor:
+    return torch.from_numpy(matrices(shape.size)["filter"]).float()
+
+
+@helper
+def _make_bands(shape: ConvShape, layout: Layout, images: Floats, image: int, top: int, bands: Floats) -> None:
+    length = shape.width * shape.channels
+    fill(bands, layout.sums_at, 0.0)
+    for row in range(max(0, shape.padding - top), min(layout.points, shape.height + shape.padding - top)):
+        source = images + (image * shape.height + top + row - shape.padding) * length
+        target = bands + (row * layout.band_stride + shape.padding * shape.channels)
+        for at in range(length):
+            target[at] = source[at]
+    for at in range(0, layout.band_stride, LANES):
+        patch_column_to_points(shape.size, bands + at, layout.band_stride, bands + at, layout.band_stride)
+
+
+@Kernel
+def _forward(
+    part: int,
+    first: int,
+    last: int,
+    shape: ConvShape,
+    layout: Layout,
+    all_scratch: Floats,
+    images: Floats,
+    filter_points: Floats,
+    bias: Floats,
+    output: Floats,
+    winners: Bytes,
+) -> None:
+    bands = all_scratch + part * layout.scratch_size
+    sums = bands + layout.sums_at
+    filters, depth = shape.filters, shape.size * shape.channels
+    for tile_row in range(first, last):
+        image, top = tile_row // layout.tile_rows, tile_row % layout.tile_rows * TILE
+        _make_bands(shape, layout, images, image, top, bands)
+        for left in range(0, shape.columns, layout.width):
+            count = min(layout.width, shape.columns - left)
+            for point in range(layout.points):
+                band = Matrix(bands + (point * layout.band_stride + left * shape.channels), shape.channels, 1)
+                right = Matrix(filter_points + point * depth * filters, STRIP, depth * STRIP)
+                product = Matrix(sums + point * layout.sum_stride, filters, STRIP)
+                multiply(count, depth, filters, band, right, product, False)
+            block = Block(bands + layout.block_at, image, top, left, TILE, count + count % 2)
+            for at in range(0, count * filters, LANES):
+                tile_column_from_points(
+                    shape.size, block.data + at, block.width * filters, sums + at, layout.sum_stride
+                )
+            finish_block(shape, block, bias, output, winners)
+
+
+@Kernel
+def _backward(
+    part: int,
+    first: int,
+    last: int,
+    shape: ConvShape,
+    layout: Layout,
+    all_scratch: Floats,
+    images: Floats,
+    gradient: Floats,
+    winners: Bytes,
+    point_gradients: Floats,
+    bias_gradients: Floats,
+) -> None:
+    bands = all_scratch + part * layout.scratch_size
+    sums = bands + layout.sums_at
+    filters, depth = shape.filters, shape.size * shape.channels
+    for tile_row in range(first * layout.tile_rows, last * layout.tile_rows):
+        image, top = tile_row // layout.tile_rows, tile_row % layout.tile_rows * TILE
+        _make_bands(shape, layout, images, image, top, bands)
+        bias_gradient = bias_gradients + tile_row * filters
+        fill(bias_gradient, filters, 0.0)
+        for left in range(0, shape.columns, layout.width):
+            count = min(layout.width, shape.columns - left)
+            block = Block(bands + layout.block_at, image, top, left, TILE, count + count % 2)
+            spread_gradient(shape, block, gradient, winners, bias_gradient)
+            for at in range(0, count * filters, LANES):
+                tile_column_to_points(shape.size, block.data + at, block.width * filters, sums + at, layout.sum_stride)
+            for point in range(layout.points):
+                band = Matrix(bands + (point * layout.band_stride + left * shape.channels), 1, shape.channels)
+                right = Matrix(sums + point * layout.sum_stride, filters, STRIP)
+                total = Matrix(point_gradients + (image * layout.points + point) * depth * filters, filters, STRIP)
+                multiply(depth, count, filters, band, right, total, top + left > 0)
