@@ -66,7 +66,7 @@ def run(*arguments):
 
 def copies(photos, folder, count, size, suffix):
     """Three classes of `count` photos in all. Each is cropped its own way, so that none repeats another."""
-    sources = [photos[number] for number in np.linspace(0, len(photos) - 1, min(count, 300), dtype=int)]
+    sources = [photos[number] for number in np.linspace(0, len(photos) - 1, min(count, len(photos), 300), dtype=int)]
     for first, source in enumerate(sources):
         with Image.open(source) as photo:
             image = photo.convert("RGB").resize((size + 15, size + 15))

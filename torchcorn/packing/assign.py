@@ -46,6 +46,8 @@ def assign_splits(
         held = hold_out(labels[rows], share, seed, groups, on_a_scale=on_a_scale)
         if name == "test" and not on_a_scale:
             _check_classes_are_tested(source, set(labels[rows].tolist()) - set(labels[rows[held]].tolist()), group)
+        elif name == "test":
+            log.info("Most values have few photos or groups, so the split is spread over them. That suits regression.")
         if not held.any():
             raise InputError(
                 f"There are too few photos{' or groups' * bool(keys)} for a {name} split. Pass --{name} 0."

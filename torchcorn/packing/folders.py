@@ -2,11 +2,12 @@
 
 import logging
 import os
+import re
 from pathlib import Path
 
 from torchcorn.errors import InputError
 from torchcorn.packing.classes import order_classes, portable_name
-from torchcorn.packing.label_file import LabelOptions, label_photos, tables_of_photos
+from torchcorn.packing.label_file import LabelOptions, label_photos, repeats_folders, tables_of_photos
 from torchcorn.packing.samples import SPLIT_SPELLINGS, Sample, Source, refuse_or_skip, some_of
 from torchcorn.records.manifest import read_manifest
 from torchcorn.records.photos import photo_files, visible_entries
@@ -14,6 +15,7 @@ from torchcorn.records.photos import photo_files, visible_entries
 log = logging.getLogger(__name__)
 
 _LABEL_SUFFIXES = (".csv", ".tsv", ".txt")
+_LABEL_NAME = re.compile(r"label|annotation|target|moisture", re.I)
 _SPREADSHEET_SUFFIXES = (".xlsx", ".xls", ".ods")
 
 
@@ -22,8 +24,7 @@ def read_folder(root: Path, out: Path, options: LabelOptions, skip_bad: bool) ->
     if not photos:
         hint = " It holds CIFAR-10's Python version; give the binary version, or the name cifar10."
         raise InputError(f"{root} holds no photos, IDX files or CIFAR-10 binary files.{hint * _holds_pickles(root)}")
-    tops = [folder.name for folder in _subfolders(root, out)]
-    splits = _split_folders(tops)
+    splits = _split_folders({name.partition("/")[0] for name in photos if "/" in name})
     samples = []
     for name, path in photos.items():
         top, _, rest = name.partition("/")
@@ -32,14 +33,15 @@ def read_folder(root: Path, out: Path, options: LabelOptions, skip_bad: bool) ->
         samples.append(Sample(name, path, class_name, splits.get(top, "train")))
 
     in_classes = [sample for sample in samples if sample.class_name]
-    has_class_folders = len({sample.class_name for sample in in_classes}) > 1
+    loose = [sample for sample in samples if not sample.class_name]
+    mostly_loose = len(loose) > len(in_classes) and not splits
     if options.file:
         label_files = [options.file]
+    elif mostly_loose or len({sample.class_name for sample in in_classes}) < 2:
+        label_files = tables_of_photos(label_candidates(root), samples)
     else:
-        candidates = tables_of_photos(label_candidates(root), samples)
-        label_files = [] if has_class_folders else candidates
-        if candidates and has_class_folders:
-            log.warning("The folders give the classes. To take them from %s, pass it as --labels.", candidates[0])
+        label_files = []
+        _check_no_other_labels(root, in_classes)
     if label_files:
         labelled = label_photos(root, label_files, samples, options, skip_bad)
         return Source(labelled, order_classes(sample.class_name for sample in labelled), from_label_file=True)
@@ -48,8 +50,10 @@ def read_folder(root: Path, out: Path, options: LabelOptions, skip_bad: bool) ->
     if not in_classes:
         raise InputError(_why_no_labels(root))
 
-    if loose := [sample.name for sample in samples if not sample.class_name]:
-        log.warning("Left out, since they are in no class folder: %s.", some_of(loose))
+    if mostly_loose:
+        refuse_or_skip("Photos in no class folder", [str(sample.image) for sample in loose], skip_bad)
+    elif loose:
+        log.warning("Left out, since they are in no class folder: %s.", some_of([sample.name for sample in loose]))
     filled = {sample.class_name for sample in in_classes}
     parents = [root / top for top in splits] or [root]
     empty = [
@@ -78,6 +82,15 @@ def label_candidates(root: Path) -> list[Path]:
     return [file for folder in (root, *splits) for file in _files_ending(folder, _LABEL_SUFFIXES)]
 
 
+def _check_no_other_labels(root: Path, photos: list[Sample]) -> None:
+    """Folders such as day1 and day2 beside a labels.csv are no classes, and must not be packed as if they were."""
+    for file in tables_of_photos([file for file in label_candidates(root) if _LABEL_NAME.search(file.stem)], photos):
+        if not repeats_folders(file, photos):
+            raise InputError(
+                f"Both the folders and {file} could give the labels. Pass the file as --labels, or move it away."
+            )
+
+
 def _files_ending(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
     entries = (entry for entry in visible_entries(folder) if entry.name.lower().endswith(suffixes))
     return [Path(entry) for entry in entries if entry.is_file() and not entry.name.startswith("~$")]
@@ -90,9 +103,9 @@ def _subfolders(folder: Path, out: Path) -> list[Path]:
     return [path for path in folders if path not in ours]
 
 
-def _split_folders(names: list[str]) -> dict[str, str]:
+def _split_folders(names: set[str]) -> dict[str, str]:
     """The split that each folder holds. A lone `train` beside `bus` and `car` is a class."""
-    splits = {name: SPLIT_SPELLINGS[name.lower()] for name in names if name.lower() in SPLIT_SPELLINGS}
+    splits = {name: SPLIT_SPELLINGS[name.lower()] for name in sorted(names) if name.lower() in SPLIT_SPELLINGS}
     return splits if len(splits) == len(names) or ("train" in splits.values() and len(splits) > 1) else {}
 
 

@@ -2,11 +2,13 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from unicodedata import normalize
 
 from torchcorn.errors import InputError
+from torchcorn.packing.classes import class_value
 from torchcorn.packing.label_table import (
     MAX_LABEL_FILE_BYTES,
     PhotoIndex,
@@ -38,6 +40,19 @@ class LabelOptions:
 def tables_of_photos(files: Sequence[Path], photos: Sequence[Sample]) -> list[Path]:
     index = PhotoIndex(photo.name for photo in photos if files)
     return [file for file in files if _names_photos(file, index, len(photos))]
+
+
+def repeats_folders(path: Path, photos: Sequence[Sample]) -> bool:
+    """Whether most rows of a table say no more than the photo's class folder does."""
+    classes = {photo.name: photo.class_name for photo in photos}
+    rows = read_table(path, PhotoIndex(classes)).rows
+
+    def meanings(names: Iterable[str]) -> set[str | float]:
+        return {name.casefold() if (value := class_value(name)) is None else value for name in names}
+
+    return 2 * sum(bool(meanings(row.cells) & meanings(map(classes.__getitem__, names))) for row, names in rows) > len(
+        rows
+    )
 
 
 def _names_photos(path: Path, index: PhotoIndex, photo_count: int) -> bool:
@@ -136,13 +151,13 @@ def _check_rows(table: Table) -> None:
 
 
 def _label_column(table: Table, candidates: list[int], wanted: str | None) -> int:
-    headings = {i: " ".join(table.header.cell(i).split()) if table.header else "" for i in candidates}
+    headings = {i: table.header.cell(i) if table.header else "" for i in candidates}
     listing = "; ".join(f"{i + 1}: {headings[i] or table.rows[0][0].cell(i)}" for i in candidates)
     place = f"{table.path}, line {(table.header or table.rows[0][0]).line}"
     if not candidates:
         raise InputError(f"{place}: no column holds labels.")
     if wanted is not None:
-        chosen = [i for i in candidates if headings[i].casefold() == wanted.strip().casefold()]
+        chosen = [i for i in candidates if headings[i].casefold() == normalize("NFKC", wanted).strip().casefold()]
         chosen = chosen or [i for i in candidates if wanted == str(i + 1)]
         if len(chosen) != 1:
             raise InputError(f"{place}: --label-column {wanted} does not pick one of the columns ({listing}).")
@@ -158,7 +173,7 @@ def _label_column(table: Table, candidates: list[int], wanted: str | None) -> in
         candidates = named or [i for i in candidates if i not in counters and not _ASIDE_HEADING.fullmatch(headings[i])]
     if len(candidates) != 1:
         raise InputError(
-            f"{place}: which column holds the labels ({listing})? Pass --label-column its heading or number."
+            f"{place}: which column holds the labels ({listing})? Choose with torchcorn pack --label-column."
         )
     promised = table.header and any(map(_LABEL_HEADING.fullmatch, table.header.cells))
     if promised and not _LABEL_HEADING.fullmatch(headings[candidates[0]]):

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -46,8 +47,10 @@ class PhotoIndex:
 
     def __init__(self, names: Iterable[str]) -> None:
         self._photos: dict[str, list[str]] = defaultdict(list)
+        self._folders: set[str] = set()
         for name in names:
-            whole = name.casefold()
+            whole = _folded(name)
+            self._folders.update(whole.split("/")[:-1])
             stem = whole.rpartition(".")[0] if "." in whole.rpartition("/")[2] else whole
             spellings = {*_tails(whole), *_tails(stem)}
             if (number := stem.rpartition("/")[2]).isdigit():  # a spreadsheet turns 007 into 7
@@ -56,11 +59,13 @@ class PhotoIndex:
                 self._photos[spelling].append(name)
 
     def find(self, text: str) -> list[str]:
+        """The photos that fit. Leading folders that the source lacks, such as another machine's, are dropped."""
         text = portable_name(text).replace("\\", "/")
-        for tail in _tails(text.casefold()):
+        may_be_date = text[:1].isdigit() and not has_photo_suffix(text)  # 1/2/24 is not the photo 24.jpg
+        for tail in _tails(_folded(text)):
             if found := self._photos.get(tail):
                 return [text] if len(found) > 1 and text in found else found
-            if not has_photo_suffix(text) and text[:1].isdigit():  # a date such as 1/2/24 is not the photo 24.jpg
+            if may_be_date or tail.rpartition("/")[0] in self._folders:
                 break
         return []
 
@@ -81,16 +86,18 @@ def read_text(path: Path) -> str:
 def find_delimiter(text: str, index: PhotoIndex) -> str | None:
     """The delimiter that sets the most photo names apart from something else, or None if none does."""
 
-    def score(delimiter: str, limit: int | None) -> int:
+    def score(delimiter: str, limit: int | None) -> tuple[int, int]:
         try:
-            rows = islice(_rows(text, delimiter, index), limit)
-            return sum(sum(map(bool, row.cells)) > 1 and any(map(index.find, row.cells)) for row in rows)
+            rows = [row for row in islice(_rows(text, delimiter, index), limit) if sum(map(bool, row.cells)) > 1]
         except csv.Error:
-            return 0
+            return 0, 0
+        names = [[cell for cell in row.cells if index.find(cell)] for row in rows]
+        # Bare digits count for less: the 8 of 11,8 would pass for the photo 8.jpg.
+        return sum(not all(map(str.isdigit, cells)) for cells in names), sum(map(bool, names))
 
     for limit in (_ROWS_TO_SNIFF, None):
         scores = [score(delimiter, limit) for delimiter in DELIMITERS]
-        if max(scores):
+        if any(max(scores)):
             return DELIMITERS[scores.index(max(scores))]
     return None
 
@@ -116,6 +123,10 @@ def read_table(path: Path, index: PhotoIndex) -> Table:
         row for row, photos in body if not photos and row.cell(column) and (not header or row.cells != header.cells)
     ]
     return Table(path, delimiter, header, column, [(row, photos) for row, photos in body if photos], strays)
+
+
+def _folded(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 def _tails(path: str) -> Iterator[str]:
@@ -186,4 +197,5 @@ def _header(rows: list[Row], name_column: int) -> Row | None:
     def rank(row: Row) -> tuple[bool, int, int]:
         return bool(_NAME_HEADING.search(row.cell(name_column))), words(row), row.line
 
-    return max((row for row in rows if words(row) > bool(row.cell(name_column))), key=rank, default=None)
+    header = max((row for row in rows if words(row) > bool(row.cell(name_column))), key=rank, default=None)
+    return header and Row(header.line, [" ".join(unicodedata.normalize("NFKC", cell).split()) for cell in header.cells])

@@ -43,8 +43,8 @@ def class_names(
     if numbers and (slips or not unexplained):
         names, complaint = _number_names(path, numbers, decimal, delimiter), "is not a number"
     else:
-        texts = {line: cell for line, cell in cells.items() if line in numbers or line in words}
-        names, complaint = _text_names(path, texts), "is not a label"
+        kept = (line for line in cells if line in numbers or line in words)
+        names, complaint = {line: " ".join(portable_name(cells[line]).split()) for line in kept}, "is not a label"
     faults = {line: f"{cell} {complaint}" if cell else "no label" for line, cell in cells.items() if line not in names}
     return names, faults
 
@@ -56,22 +56,13 @@ def _quantity(cell: str) -> _Quantity | None:
     return _Quantity(match[1], match[2], match[3] or "", (match[4] or "").lower())
 
 
-def _text_names(path: Path, cells: dict[int, str]) -> dict[int, str]:
-    names = {line: " ".join(portable_name(cell).split()) for line, cell in cells.items()}
-    first_lines: dict[str, int] = {}
-    for line, name in names.items():
-        first = first_lines.setdefault(name.casefold(), line)
-        if names[first] != name and len(name) > 1:  # single letters do differ by case, in sets of handwriting
-            raise InputError(
-                f"{path}, lines {first} and {line}: {names[first]} and {name} differ only in case. Pick one."
-            )
-    return names
-
-
 def _number_names(
     path: Path, numbers: dict[int, _Quantity], decimal: DecimalMark | None, delimiter: str
 ) -> dict[int, str]:
-    units = {number.unit: line for line, number in numbers.items() if number.unit}
+    units: dict[str, int] = {}
+    for line, number in numbers.items():
+        if number.unit:
+            units.setdefault(number.unit, line)
     if len(units) > 1:
         (unit, line), (other_unit, other_line) = list(units.items())[:2]
         raise InputError(f"{path}, lines {line} and {other_line}: {unit} and {other_unit} are mixed. Use one unit.")
@@ -82,7 +73,7 @@ def _number_names(
         if own_mark is None and mark is None:
             raise InputError(
                 f"{path}, line {line}: {number.digits} may have a decimal mark or a thousands separator. "
-                "Say which mark is decimal: --decimal point, or --decimal comma."
+                "Say which mark is decimal: torchcorn pack --decimal point (or comma)."
             )
         used = mark if own_mark is None else own_mark
         digits = "".join("." if sign == used else sign for sign in number.digits if sign.isdigit() or sign == used)

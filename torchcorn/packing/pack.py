@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import get_args
+from unicodedata import normalize
 
 from torchcorn.errors import InputError
 from torchcorn.packing.assign import assign_splits, original_splits
@@ -13,7 +14,7 @@ from torchcorn.packing.classes import portable_name
 from torchcorn.packing.label_file import LabelOptions
 from torchcorn.packing.label_values import DecimalMark
 from torchcorn.packing.publish import check_free, staged
-from torchcorn.packing.samples import Source, refuse_or_skip, some_of
+from torchcorn.packing.samples import Sample, Source, refuse_or_skip, some_of
 from torchcorn.packing.sources import read_source
 from torchcorn.packing.split import group_keys, random_stream
 from torchcorn.packing.spool import Spooled, read_spool, write_spool
@@ -76,6 +77,8 @@ def pack(
     _check_source(found, source, test, group)
     if classes is not None:
         found = replace(found, classes=_given_order(classes, found.classes))
+    elif found.from_label_file:
+        _check_spelling(found)
 
     with staged(out) as folder:
         spool = folder.parent / "spool"
@@ -132,6 +135,18 @@ def _check_source(found: Source, source: str | Path, test: float, group: str | N
         if found.shape:
             raise InputError(f"--group goes by the names of photos, and the images in {source} have none.")
         group_keys((sample.name for sample in found.samples), group)
+
+
+def _check_spelling(found: Source) -> None:
+    """`Dent` beside `dent` is probably a slip of the typist's, but the genotypes `Su1` and `su1` are not."""
+    firsts: dict[str, Sample] = {}
+    for name, sample in {sample.class_name: sample for sample in found.samples}.items():
+        first = firsts.setdefault(normalize("NFKC", name).casefold().rstrip("."), sample)
+        if first is not sample:
+            raise InputError(
+                f"The label file has both {first.class_name} (for {first.name}) and {name} (for {sample.name}). "
+                "Spell them alike or, if they are two classes, list the classes with --classes."
+            )
 
 
 def _given_order(classes: Sequence[str], present: Sequence[str]) -> list[str]:

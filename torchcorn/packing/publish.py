@@ -4,7 +4,7 @@ import logging
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -16,6 +16,8 @@ from torchcorn.records.manifest import MANIFEST_NAME, names_file, read_manifest
 
 log = logging.getLogger(__name__)
 
+_LOCK_NAME = "lock"
+
 
 @contextmanager
 def staged(out: Path) -> Iterator[Path]:
@@ -25,16 +27,16 @@ def staged(out: Path) -> Iterator[Path]:
     out = out.resolve()
     work = out / f".pack{PARTIAL_SUFFIX}" if out.exists() else out.with_name(f".{out.name}{PARTIAL_SUFFIX}")
     work.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(work / "lock")
+    lock = FileLock(work / _LOCK_NAME)
     try:
         lock.acquire(blocking=False)
     except Timeout:
         raise InputError(f"Another process is packing into {out}. Wait for it, or choose another folder.") from None
     new, old = work / "new", work / "old"
     try:
-        for folder in (new, old):
-            shutil.rmtree(folder, ignore_errors=True)  # left by a pack that was killed
-            folder.mkdir()
+        _clear(work)  # of what a killed pack left
+        new.mkdir()
+        old.mkdir()
         yield new
         for path in new.iterdir():
             with path.open("rb+") as file:
@@ -44,8 +46,11 @@ def staged(out: Path) -> Iterator[Path]:
         else:
             new.rename(out)
     finally:
+        _clear(work)
         lock.release()
-        shutil.rmtree(work, ignore_errors=True)
+        with suppress(OSError):  # the next pack may have moved in already
+            (work / _LOCK_NAME).unlink(missing_ok=True)
+            work.rmdir()
 
 
 def check_free(out: Path, names: Iterable[str]) -> list[str]:
@@ -57,6 +62,15 @@ def check_free(out: Path, names: Iterable[str]) -> list[str]:
     if taken := [name for name in names if name not in ours and os.path.lexists(out / name)]:
         raise InputError(f"{out} already holds {some_of(taken)}, which pack did not write. Choose another folder.")
     return [name for name in earlier if (out / name).is_file()]
+
+
+def _clear(work: Path) -> None:
+    for path in work.iterdir():
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        elif path.name != _LOCK_NAME:
+            with suppress(OSError):
+                path.unlink()
 
 
 def _swap(new: Path, out: Path, old: Path) -> None:

@@ -14,7 +14,7 @@ from torchcorn.errors import InputError
 from torchcorn.packing.samples import Sample, refuse_or_skip
 from torchcorn.records.manifest import Encoding
 from torchcorn.records.photos import Resize, load_photo, resize_pixels
-from torchcorn.records.threads import map_in_order
+from torchcorn.records.threads import map_sharing_slow_work
 from torchcorn.terminal import progress
 
 _SAVE_OPTIONS = {"jpeg": {"quality": 95, "subsampling": 0}, "png": {"compress_level": 3}}
@@ -40,14 +40,13 @@ def write_spool(
         raw = pixels.tobytes()
         return raw if encoding == "raw" else _encode(pixels, encoding), hashlib.sha256(raw).digest()[:16]
 
-    most = 256 if samples and isinstance(samples[0].image, np.ndarray) else 8
-    chunk = min(most, max(1, 2**20 // (resize.height * resize.width * resize.channels)))
+    chunk = min(8, max(1, 2**20 // (resize.height * resize.width * resize.channels)))
     step = max(1, len(samples) // _PROGRESS_STEPS)
     spooled, problems, offset = [], [], 0
     with (
         path.open("wb", buffering=1 << 20) as file,
         progress("Packing", len(samples)) as advance,
-        closing(map_in_order(convert, samples, chunk)) as results,
+        closing(map_sharing_slow_work(convert, samples, chunk)) as results,
     ):
         for done, (sample, result) in enumerate(zip(samples, results, strict=True), 1):
             if isinstance(result, str):

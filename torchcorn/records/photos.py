@@ -4,7 +4,7 @@ import io
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -13,7 +13,7 @@ import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
 from torchcorn.errors import InputError, import_extra
-from torchcorn.records.threads import map_in_order
+from torchcorn.records.threads import map_sharing_slow_work
 
 Fit = Literal["stretch", "crop", "pad"]
 Filter = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
@@ -31,6 +31,8 @@ _PHOTO_SUFFIXES = _CAMERA_RAW_SUFFIXES | {
 _JUNK_NAMES = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 _SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|....ftyp(hei[cx]|avif)", re.S)
 _HEIF_SIGNATURE = re.compile(rb"....ftyp(hei[cxms]|hev[cx]|mif1|msf1)", re.S)
+_PLAIN_PNG_HEADER = re.compile(rb"\x89PNG\r\n\x1a\n\0\0\0\rIHDR(....)(....)\x08[\0\x02]", re.S)
+_PNG_EXTRAS = re.compile(rb"eXIf|exif|\.xmp|tRNS")
 _OTHER_FORMATS = ("BMP", "GIF", "WEBP", "TIFF", "PPM", "JPEG2000", "AVIF")
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -57,9 +59,11 @@ class Resize(msgspec.Struct, frozen=True):
 
 def load_photo(source: Path | bytes, resize: Resize | None) -> np.ndarray:
     """Decode a photo to uint8 HWC pixels. Without `resize` it keeps its size, and is grey or RGB as stored."""
-    name = "Encoded image" if isinstance(source, bytes) else str(source)
+    name = "Encoded image" if isinstance(source, bytes) else source
     try:
         data = source if isinstance(source, bytes) else _read(source)
+        if (pixels := _plain_png(data)) is not None:
+            return pixels if resize is None else resize_pixels(pixels, resize)
         image = _decode(_open(data), resize)
     except UnidentifiedImageError as error:
         raise InputError(f"{name}: not in an image format that can be read; save it as JPEG or PNG") from error
@@ -75,7 +79,7 @@ def resize_pixels(pixels: np.ndarray, resize: Resize) -> np.ndarray:
     return _pixels(_decode(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), resize))
 
 
-def load_photos(paths: Iterable[Path], resize: Resize | None) -> Iterator[np.ndarray | InputError]:
+def load_photos(paths: Iterable[Path], resize: Resize | None) -> Generator[np.ndarray | InputError, None, None]:
     """Load photos on every core, a few ahead. Yields each one's pixels or its error, in the order given."""
 
     def attempt(path: Path) -> np.ndarray | InputError:
@@ -84,7 +88,7 @@ def load_photos(paths: Iterable[Path], resize: Resize | None) -> Iterator[np.nda
         except InputError as error:
             return InputError(str(error))  # without the traceback, which holds on to the file's bytes
 
-    return map_in_order(attempt, paths, chunk=8 if resize else 1)
+    return map_sharing_slow_work(attempt, paths, chunk=8 if resize else 1)
 
 
 def photo_files(folder: Path) -> list[Path]:
@@ -125,10 +129,26 @@ def _pixels(image: Image.Image) -> np.ndarray:
 
 
 def _read(path: Path) -> bytes:
-    path = Path(path)
-    if path.suffix.lower() in _CAMERA_RAW_SUFFIXES:  # Pillow would read the thumbnail inside, and say nothing
+    name = os.fspath(path)
+    if name[-4:].lower() in _CAMERA_RAW_SUFFIXES:  # Pillow would read the thumbnail inside, and say nothing
         raise ValueError("camera raw files cannot be read; export it as JPEG or PNG")
-    return path.read_bytes()
+    with io.FileIO(name) as file:
+        return file.readall()
+
+
+def _plain_png(data: bytes) -> np.ndarray | None:
+    """An 8-bit grey or RGB PNG with no rotation. On small ones, Pillow's set-up costs far more than the decoding."""
+    header = _PLAIN_PNG_HEADER.match(data)
+    if not header or _PNG_EXTRAS.search(data, 0, data.find(b"IDAT")):
+        return None
+    from imagecodecs import SpngError, spng_decode
+
+    width, height = int.from_bytes(header[1]), int.from_bytes(header[2])
+    _check_pixels(width, height)
+    try:
+        return spng_decode(data).reshape(height, width, -1)
+    except SpngError:
+        return None  # Pillow either reads it or says why not
 
 
 def _open(data: bytes) -> Image.Image:
@@ -137,7 +157,10 @@ def _open(data: bytes) -> Image.Image:
         raise ValueError("the file is empty")
     image: Image.Image
     if data.startswith(b"\xff\xd8\xff"):
-        image = JpegImagePlugin.JpegImageFile(io.BytesIO(data))
+        stream = io.BytesIO(data)
+        image = JpegImagePlugin.JpegImageFile(stream)
+        if data.endswith(bytes(64)) and data.find(b"\xff\xd9", stream.tell()) < 0:  # Pillow would decode the zeros
+            raise ValueError("the file is cut short and filled up with zeros, as by a copy that broke off")
     elif data.startswith(b"\x89PNG"):
         image = PngImagePlugin.PngImageFile(io.BytesIO(data))
     elif _HEIF_SIGNATURE.match(data):
@@ -161,7 +184,7 @@ def _decode(image: Image.Image, resize: Resize | None) -> Image.Image:
         image.load()  # Pillow turns a TIFF upright as it loads
     orientation = _orientation(image) if resize is None or resize.upright else 1
     sideways = orientation >= 5
-    width, height = map(float, image.size[::-1] if sideways else image.size)
+    width, height = image.size[::-1] if sideways else image.size
     if resize is None:
         return _turn(_grey_or_rgb(image), orientation)
 
@@ -175,8 +198,8 @@ def _decode(image: Image.Image, resize: Resize | None) -> Image.Image:
     image = _turn(_grey_or_rgb(image), orientation)
 
     # A draft rounds its size up, and turning may bring that spare fraction of a pixel to the left or the top.
-    left = (width - kept_width) / 2 * scale + (image.width - width * scale if orientation in (2, 3, 6, 7) else 0)
-    top = (height - kept_height) / 2 * scale + (image.height - height * scale if orientation in (3, 4, 7, 8) else 0)
+    left = (width - kept_width) // 2 * scale + (image.width - width * scale if orientation in (2, 3, 6, 7) else 0)
+    top = (height - kept_height) // 2 * scale + (image.height - height * scale if orientation in (3, 4, 7, 8) else 0)
     box = (left, top, left + kept_width * scale, top + kept_height * scale)
     if image.size != size or box != (0, 0, *size):
         image = image.resize(size, Image.Resampling[resize.filter.upper()], box)
@@ -191,15 +214,19 @@ def _decode(image: Image.Image, resize: Resize | None) -> Image.Image:
     return canvas
 
 
-def _fit(width: float, height: float, resize: Resize) -> tuple[tuple[float, float], tuple[int, int]]:
+def _fit(width: int, height: int, resize: Resize) -> tuple[tuple[int, int], tuple[int, int]]:
     """The extent of the photo that is kept, and the size that it takes, each as (width, height)."""
-    aspect = resize.width / resize.height
     if resize.fit == "crop":
-        return (min(width, height * aspect), min(height, width / aspect)), (resize.width, resize.height)
+        scale = min(width / resize.width, height / resize.height)
+        return _scaled(resize.width, resize.height, scale), (resize.width, resize.height)
     if resize.fit == "pad":
         scale = min(resize.width / width, resize.height / height)
-        return (width, height), (max(1, round(width * scale)), max(1, round(height * scale)))
+        return (width, height), _scaled(width, height, scale)
     return (width, height), (resize.width, resize.height)
+
+
+def _scaled(width: int, height: int, scale: float) -> tuple[int, int]:
+    return max(1, int(width * scale + 0.5)), max(1, int(height * scale + 0.5))
 
 
 def _orientation(image: Image.Image) -> int:

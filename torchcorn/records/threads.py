@@ -1,6 +1,7 @@
 """An ordered map over every core, for work that releases the interpreter lock, such as decoding photos."""
 
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +12,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 MAX_THREADS = 16  # each may hold a whole decoded photo
+_SLOW_SECONDS = 250e-6
+_SLOW_IN_A_ROW = 4
 
 
 def map_in_order(
@@ -31,3 +34,18 @@ def map_in_order(
             yield from pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def map_sharing_slow_work(
+    function: Callable[[Item], Result], items: Iterable[Item], chunk: int
+) -> Generator[Result, None, None]:
+    """`map_in_order`, from the point where items prove slow. On quick ones, threads would only contend for the lock."""
+    remaining = iter(items)
+    streak = 0
+    for item in remaining:
+        start = time.perf_counter()
+        result = function(item)
+        streak = streak + 1 if time.perf_counter() - start > _SLOW_SECONDS else 0
+        yield result
+        if streak == _SLOW_IN_A_ROW:
+            yield from map_in_order(function, remaining, chunk)
