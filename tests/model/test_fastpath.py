@@ -14,7 +14,7 @@ EVERY_KIND = """model.layers=[
     {type="conv", channels=16, kernel=[1, 3]}, {type="relu"}, {type="lrn", radius=2, alpha=0.1, beta=0.75},
     {type="conv", channels=16, kernel=3, stride=2}, {type="max_pool", kernel=[1, 2], stride=1},
     {type="conv", channels=16, kernel=3}, {type="relu"}, {type="max_pool", kernel=3},
-    {type="dense", units=8}, {type="batch_norm"}, {type="dropout", keep=0.5}, {type="dense"},
+    {type="global_pool"}, {type="dense", units=32}, {type="batch_norm"}, {type="dropout", keep=0.5}, {type="dense"},
 ]"""
 
 
@@ -36,7 +36,7 @@ def kernels_used(model, images):
 
 def test_fused_layers_give_the_stock_outputs_gradients_and_statistics():
     fused, stock = network("fused", EVERY_KIND), network("stock", EVERY_KIND).double()
-    images, masks = pixels(6), {"dropout1": torch.rand(6, 8) < 0.5}
+    images, masks = pixels(6), {"dropout1": torch.rand(6, 32) < 0.5}
     outputs = [model(images, masks) for model in (fused, stock)]
     assert_close(*outputs, 2e-4)
     for output in outputs:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from torchcorn.kernels.native.epilogue import ConvShape
 
 FILTER_SIZES = ((3, 3), (5, 5))
-_MANY_CHANNELS = 8
+MANY_CHANNELS = 8
 
 
 def conv_block(
@@ -48,7 +48,7 @@ def conv_block(
     filters = len(weight)
     weight = pad_axis(weight, 0, STRIP)
     bias = weight.new_zeros(len(weight)) if bias is None else pad_axis(bias, 0, STRIP).contiguous()
-    if images.shape[1] >= _MANY_CHANNELS:
+    if images.shape[1] >= MANY_CHANNELS:
         images, weight = pad_axis(images, 1, STRIP), pad_axis(weight, 1, STRIP)
     return first_channels(_ConvBlock.apply(channels_last(images), weight, bias, options), filters)
 
@@ -103,7 +103,7 @@ class _ConvBlock(torch.autograd.Function):
         size = shape.filters, shape.out_height, shape.out_width
         output = memory.empty_images(shape.images, *size)
         winners = memory.empty_images(shape.images * shape.has_winners, *size, dtype=np.uint8)
-        algorithm = few_channels if shape.channels < _MANY_CHANNELS else winograd
+        algorithm = few_channels if shape.channels < MANY_CHANNELS else winograd
         algorithm.forward(shape, images, weight, bias, output, winners)
         ctx.save_for_backward(images, weight, bias, winners)
         ctx.options = options
@@ -120,7 +120,7 @@ class _ConvBlock(torch.autograd.Function):
         for_images, for_weight = ctx.needs_input_grad[:2]
         gradient, winners = channels_last(gradient), channels_last(winners)
         channels = images.shape[1]
-        if channels < _MANY_CHANNELS and not for_images:
+        if channels < MANY_CHANNELS and not for_images:
             return None, *few_channels.backward(ctx.options.shape(images, weight), images, gradient, winners), None
 
         # A first layer seldom needs its input's gradient, so that case takes the kernel for many channels.

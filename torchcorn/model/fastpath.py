@@ -13,13 +13,20 @@ import torch
 from torch import Tensor, nn
 
 from torchcorn.kernels.batch_norm import batch_norm
-from torchcorn.kernels.conv import FILTER_SIZES, conv_block
+from torchcorn.kernels.conv import FILTER_SIZES, MANY_CHANNELS, conv_block
 from torchcorn.kernels.dense import linear
 from torchcorn.kernels.dispatch import kernels_apply
 from torchcorn.kernels.lrn import local_response_norm
 from torchcorn.kernels.pool import max_pool
-from torchcorn.model.layers import FlatLinear, LocalResponseNorm, PaddedConv2d, PaddedMaxPool, flatten_hwc
-from torchcorn.recipe.layers import BatchNorm, Conv, Dense, Layer, Lrn, MaxPool, Relu, pair
+from torchcorn.model.layers import (
+    FlatLinear,
+    GlobalAveragePool,
+    LocalResponseNorm,
+    PaddedConv2d,
+    PaddedMaxPool,
+    flatten_hwc,
+)
+from torchcorn.recipe.layers import BatchNorm, Conv, Dense, GlobalPool, Layer, Lrn, MaxPool, Relu, pair
 from torchcorn.recipe.shapes import Placed
 
 # Loading the kernels takes most of a second, and compiling them several. In `auto`, a batch must earn that with this
@@ -29,6 +36,8 @@ _PREDICTION_WORK = 1e9
 _PREDICTION_BATCH = 16
 
 # Below these sizes, stock torch is as fast.
+_CONV_WORK = 8e6
+_CONV_CHANNELS = 16  # fewer are padded with zeros, except for the colours of a first layer
 _CONV_PIXELS = 256  # in a batch; transforming the filters costs the same for any number
 _CONV_SIDE = 3
 _NORM_VALUES = 1 << 20  # in a batch
@@ -39,6 +48,7 @@ _STOCK_TYPES = {
     Conv: PaddedConv2d,
     Relu: nn.ReLU,
     MaxPool: PaddedMaxPool,
+    GlobalPool: GlobalAveragePool,
     Lrn: LocalResponseNorm,
     BatchNorm: nn.BatchNorm2d,
     Dense: FlatLinear,
@@ -69,9 +79,12 @@ def _fits(placed: Placed, x: Tensor) -> bool:
     return kernels_apply(x) and x.dim() == len(placed.input) + 1 and (*x.shape[2:], x.shape[1]) == placed.input
 
 
+def _work(conv: Placed, batch: int) -> int:
+    return batch * conv.weight_count * math.prod(conv.output[:2])
+
+
 def _repays_loading(plan: Sequence[Placed], batch: int) -> bool:
-    convolutions = [placed for placed in plan if isinstance(placed.layer, Conv)]
-    work = batch * sum(placed.weight_count * math.prod(placed.output[:2]) for placed in convolutions)
+    work = sum(_work(placed, batch) for placed in plan if isinstance(placed.layer, Conv))
     if torch.is_grad_enabled():
         return work >= _TRAINING_WORK
     return work >= _PREDICTION_WORK and batch >= _PREDICTION_BATCH
@@ -80,7 +93,14 @@ def _repays_loading(plan: Sequence[Placed], batch: int) -> bool:
 def _wins(placed: Placed, batch: int) -> bool:
     match placed.layer:
         case Conv():
-            return min(placed.output[:2]) >= _CONV_SIDE and batch * math.prod(placed.output[:2]) >= _CONV_PIXELS
+            height, width, filters = placed.output
+            return (
+                _work(placed, batch) >= _CONV_WORK
+                and filters >= _CONV_CHANNELS
+                and not MANY_CHANNELS <= placed.input[2] < _CONV_CHANNELS
+                and batch * height * width >= _CONV_PIXELS
+                and min(height, width) >= _CONV_SIDE
+            )
         case BatchNorm():
             return batch * math.prod(placed.input) >= _NORM_VALUES
         case Dense():
@@ -118,6 +138,8 @@ def _run_kernel(layers: Sequence[Layer], module: Any, x: Tensor) -> tuple[Tensor
             return conv_block(x, module.weight, module.bias, padding=conv.padding, relu=relu, pool=pool), covered
         case [MaxPool() as window, *_] if _is_square(window):
             return max_pool(x, pair(window.kernel)[0], pair(window.stride)[0], window.padding), 1
+        case [GlobalPool(), *_]:
+            return x.permute(0, 2, 3, 1).mean((1, 2)), 1  # This way its gradient is in channels-last memory too.
         case [Lrn(), *_]:
             lrn = module.settings
             return local_response_norm(x, lrn.radius, lrn.bias, lrn.alpha, lrn.beta), 1
