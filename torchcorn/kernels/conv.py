@@ -40,7 +40,7 @@ def conv_block(
     torch, which also reports any mistake in the shapes.
     """
     options = _Options(padding, relu, pool)
-    if not (kernels_apply(channels_last(images), weight, bias) and options.covers(images, weight, bias)):
+    if not (kernels_apply(images, weight, bias) and options.covers(images, weight, bias)):
         return options.stock(images, weight, bias)
 
     from torchcorn.kernels.native.simd import STRIP
