@@ -6,11 +6,12 @@ import zlib
 import numpy as np
 import pytest
 
-from tests.records.making import example, flipped, framed, header, pictures, raw_records, write
+from tests.records.making import encoded, example, flipped, framed, header, pictures, raw_records, write
 from tests.records.reading import everything, opened
 from torchcorn.errors import InputError
 from torchcorn.records import shards
 from torchcorn.records.checksum import masked_crc32c
+from torchcorn.records.examples import read_examples
 from torchcorn.records.verify import verify
 
 IMAGES = pictures(3, (2, 2, 3))
@@ -127,3 +128,32 @@ def test_more_records_than_one_run_holds(tmp_path):
     assert records.labels.tolist() == [3, 1, 2] * 12_000
     assert np.array_equal(records.read_one(35_999), IMAGES[2])
     assert records.shards.place(35_999) == f"a.tfrecords, record 35,999 (byte {35_999 * SIZE:,})"
+
+
+@pytest.mark.parametrize("rounds", [150, pytest.param(5000, marks=pytest.mark.slow)])
+def test_mangled_payloads_with_sound_checksums_give_a_message_or_protobufs_sample(tmp_path, rounds):
+    path, rng = tmp_path / "a.tfrecords", np.random.default_rng(2)
+    changes = [{}, {"label": [0, 1]}, {"label": "dry"}, {"label": 0.5}, {"height": 2, "width": 2}, {"shape": [2, 2]}]
+    changes += [{"img_raw": IMAGES[0] / 255}, {"img_raw": IMAGES[0]}, {"img_raw": encoded(IMAGES[0])}]
+    outcomes = set()
+    for _ in range(rounds):
+        sound = example(RECORDS[0] | changes[rng.integers(len(changes))], packed=rng.random() < 0.8)
+        payload = bytearray(sound)
+        for position in rng.integers(len(payload), size=rng.integers(1, 3)):
+            payload[position] = rng.choice([0, 1, 2, 0x0A, 0x12, 0x1A, 0x7F, 0x80, 0xFF, rng.integers(256)])
+        write(path, [bytes(payload), sound][:: rng.choice([1, -1])])
+        verify(path)
+        try:
+            records = opened(path)
+            images = [records.read_one(index) for index in range(2)]
+            examples = list(read_examples(path))
+        except InputError:
+            outcomes.add("message")
+            continue
+        outcomes.add("read")
+        for image, features in zip(images, examples, strict=True):
+            stored = features[records.keys.image.name]
+            if not records.format:
+                expected = np.frombuffer(stored[0], image.dtype) if isinstance(stored, list) else stored
+                assert np.array_equal(image.ravel(), expected, equal_nan=True)
+    assert outcomes == {"message", "read"}

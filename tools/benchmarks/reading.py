@@ -32,6 +32,7 @@ class Case:
     encoding: str = "raw"
     uneven: bool = False  # a file name of varying length, before or after the image
     shards: int = 1
+    mixed: bool = False  # stored at about 500x375 in varying sizes, and resized as they are read
 
 
 CASES = {
@@ -41,6 +42,7 @@ CASES = {
     "784-uneven": Case(50_000, (28, 28, 1), uneven=True),
     "784-shards": Case(50_000, (28, 28, 1), shards=100),
     "jpeg": Case(4000, (128, 128, 3), "JPEG"),
+    "jpeg-mixed": Case(1000, (128, 128, 3), "JPEG", mixed=True),
     "png": Case(2000, (128, 128, 3), "PNG"),
     "jpeg-small": Case(10_000, (32, 32, 3), "JPEG"),
     "png-small": Case(10_000, (28, 28, 1), "PNG"),
@@ -49,10 +51,10 @@ CASES = {
 
 
 def _images(case: Case, photos: Path | None) -> list[bytes]:
-    height, width, channels = case.shape
     rng = np.random.default_rng(0)
+    shapes = [(375 + n % 7, 500 - n % 5, 3) if case.mixed else case.shape for n in range(DISTINCT_IMAGES)]
 
-    def generated() -> np.ndarray:
+    def generated(height: int, width: int, channels: int) -> np.ndarray:
         blobs = Image.fromarray(rng.integers(20, 236, (12, 12, 3), np.uint8)).resize((width, height))
         return (np.asarray(blobs) + rng.normal(0, 3, (height, width, 3)))[..., :channels].clip(0, 255).astype(np.uint8)
 
@@ -64,8 +66,10 @@ def _images(case: Case, photos: Path | None) -> list[bytes]:
         return file.getvalue()
 
     if photos:
-        return [stored(load_photo(path, Resize(*case.shape))) for path in photo_files(photos)[:DISTINCT_IMAGES]]
-    return [stored(generated()) for _ in range(DISTINCT_IMAGES)]
+        return [
+            stored(load_photo(path, Resize(*shape))) for path, shape in zip(photo_files(photos), shapes, strict=False)
+        ]
+    return [stored(generated(*shape)) for shape in shapes]
 
 
 def _with_name(example: bytes, rng: random.Random) -> bytes:
@@ -103,7 +107,7 @@ def _epoch(case: Case, batches):
 def _ours(case: Case, paths: list[str]):
     from torchcorn import TFRecordDataset
 
-    data, seeds = TFRecordDataset(paths), count()
+    data, seeds = TFRecordDataset(paths, resize=Resize(*case.shape)), count()
     return _epoch(case, lambda: data.batches(BATCH, shuffle=True, seed=next(seeds)))
 
 
@@ -149,7 +153,11 @@ def _tensorflow():
 def _tf_data(case: Case, paths: list[str], by_batch: bool = True):
     tf = _tensorflow()
     features = {"img_raw": tf.io.FixedLenFeature([], tf.string), "label": tf.io.FixedLenFeature([], tf.int64)}
-    decode = partial(tf.io.decode_jpeg if case.encoding == "JPEG" else tf.io.decode_png, channels=case.shape[2])
+
+    def decode(file):
+        image = (tf.io.decode_jpeg if case.encoding == "JPEG" else tf.io.decode_png)(file, channels=case.shape[2])
+        # Plain bilinear is TensorFlow's quickest usual resize; ours is antialiased bicubic.
+        return tf.cast(tf.image.resize(image, case.shape[:2]), tf.uint8) if case.mixed else image
 
     def parse_batch(records):
         parsed = tf.io.parse_example(records, features)

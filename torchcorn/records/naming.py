@@ -9,7 +9,7 @@ _SHARD = re.compile(r"(?P<before>.*?)(?P<index>\d{1,6})(?P<of>[-_]of[-_])(?P<tot
 _OTHER_FILE = re.compile(
     r"\.(index|idx|tfindex|json|txt|csv|tsv|md|ya?ml|toml|xml|pbtxt|html|py|sh|ipynb|log|crc|md5|sha\d*|dvc|db|ini"
     r"|lock|partial|part|tmp|bak|crdownload|zip|tar|npy|npz|parquet|arrow|safetensors|pt|onnx|meta|pdf"
-    r"|jpe?g|png|bmp|gif|webp|tiff?|hei[cf]|avif|p[bgp]m)$"
+    r"|jpe?g|jpe|jfif|jp2|mpo|png|bmp|gif|webp|tiff?|hei[cf]|avif|p[bgp]m)$"
     r"|\.data-\d+-of-\d+$|^events\.out\.tfevents|^(readme|license|checkpoint)$",
     re.I,
 )
