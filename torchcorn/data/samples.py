@@ -36,6 +36,11 @@ class Samples:
         return self.dataset.place(record) if names is None else names[record]
 
 
+def image_shape(dataset: TFRecordDataset) -> tuple[int, int, int]:
+    assert dataset.shape is not None, "only a dataset opened without `resize` can have mixed sizes"
+    return dataset.shape
+
+
 def stored_pixels(dataset: TFRecordDataset, records: np.ndarray) -> Tensor:
     """uint8 NCHW. Wider pixel types are rounded to it, because that is what a deployed model takes."""
     images, _ = dataset.gather(records)

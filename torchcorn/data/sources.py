@@ -33,7 +33,7 @@ def recipe_resize(settings: Data) -> Resize:
 def packed_name(source: DataSource, settings: Data) -> str:
     """Changes whenever packing this source with these settings might give other records."""
     label_file = Path(settings.labels).read_bytes() if settings.labels else b""
-    text = msgspec.json.encode([source_stamp(source), settings, label_file])
+    text = msgspec.json.encode([source_stamp(Path(source)), settings, label_file])
     return hashlib.sha256(text).hexdigest()[:PACKED_NAME_LENGTH]
 
 
@@ -44,7 +44,7 @@ def pack_once(source: DataSource, settings: Data, parent: Path, resize: Resize |
         resize = resize or recipe_resize(settings)
         logger.info("Packing %s.", source)
         pack(
-            source,
+            Path(source),
             folder,
             size=(resize.height, resize.width),
             channels=resize.channels,

@@ -11,7 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from torchcorn.data.dataset import TFRecordDataset
-from torchcorn.data.samples import Samples, samples_for
+from torchcorn.data.samples import Samples, image_shape, samples_for
 from torchcorn.data.sources import DataSource, open_records, pack_once, packed_name, without_layout
 from torchcorn.errors import InputError
 from torchcorn.evaluation.outputs import batch_size_for
@@ -47,10 +47,11 @@ def _test_records(source: DataSource, info: RunInfo, settings: Data) -> Samples:
     dataset = open_records(source, split, settings, info.card.resize)
     if info.data and dataset.fingerprint == info.data.fingerprint:
         logger.warning("These are the records that the model was trained on, so the score flatters it.")
-    if dataset.shape[2] != info.card.shape[2] and {dataset.shape[2], info.card.shape[2]} != {1, 3}:
-        raise InputError(f"The images in {source} have shape {dataset.shape}, and the model takes {info.card.shape}.")
-    if tuple(dataset.shape) != info.card.shape:
-        logger.warning("The images have shape %s, and are resized to the model's %s.", dataset.shape, info.card.shape)
+    shape = image_shape(dataset)
+    if shape[2] != info.card.shape[2] and {shape[2], info.card.shape[2]} != {1, 3}:
+        raise InputError(f"The images in {source} have shape {shape}, and the model takes {info.card.shape}.")
+    if shape != info.card.shape:
+        logger.warning("The images have shape %s, and are resized to the model's %s.", shape, info.card.shape)
     return samples_for(info.card, dataset)
 
 
@@ -77,6 +78,6 @@ def _unseen(samples: Samples, info: RunInfo, packed_folder: Path) -> Samples:
 
 
 def _digests(dataset: TFRecordDataset) -> Iterator[bytes]:
-    for images, _ in dataset.batches(batch_size_for(dataset.shape)):
+    for images, _ in dataset.batches(batch_size_for(image_shape(dataset))):
         for image in images.permute(0, 2, 3, 1).contiguous().numpy():
             yield hashlib.sha256(image).digest()

@@ -5,6 +5,7 @@ import os
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -30,7 +31,7 @@ class ExportedPredictor(nn.Module):
         super().__init__()
         self.fit = FitImages(card.shape, card.resize)
         self.card, self.classes = card, list(card.classes)
-        self._run = function.__call__  # Not a child module: an exported program refuses `eval()`.
+        self._run = partial(function)  # Not a child module: an exported program refuses `eval()`.
 
     def forward(self, images: Tensor) -> Tensor:
         return self._run(self.fit(images))

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from torchcorn import __version__
 from torchcorn.data.dataset import TFRecordDataset
-from torchcorn.data.samples import Samples, record_values, samples_for, whole_labels
+from torchcorn.data.samples import Samples, image_shape, record_values, samples_for, whole_labels
 from torchcorn.data.sources import (
     DataSource,
     open_records,
@@ -54,7 +54,7 @@ def prepare_job(
     card = card or _card_for(recipe, dataset)
 
     def checked(dataset: TFRecordDataset, split: str) -> Samples:
-        if tuple(dataset.shape) != card.shape:
+        if dataset.shape != card.shape:
             raise InputError(f"The {split} images in {data} have shape {dataset.shape}, and the model {card.shape}.")
         return samples_for(card, dataset)
 
@@ -83,7 +83,7 @@ def prepare_job(
 
 
 def _card_for(recipe: Recipe, dataset: TFRecordDataset) -> ModelCard:
-    height, width, channels = dataset.shape
+    height, width, channels = image_shape(dataset)
     resize = dataset.resize or Resize(height, width, channels, recipe.data.fit)
     card = ModelCard(task=recipe.model.task, shape=(height, width, channels), resize=resize)
     if card.task == "regression":
