@@ -12,6 +12,7 @@ from tests.packing.making import class_folders, contents, names, noise, photos, 
 from torchcorn import InputError, pack
 from torchcorn.packing.sources import source_stamp
 from torchcorn.records.manifest import read_manifest, read_names
+from torchcorn.records.photos import Resize, load_photo
 
 
 @pytest.fixture
@@ -106,6 +107,13 @@ def test_the_bytes_depend_on_the_photos_and_the_seed_alone(source, tmp_path, opt
     pack(source, tmp_path / "third", seed=1, **options)
     assert contents(tmp_path / "first") == contents(tmp_path / "second")
     assert names(tmp_path / "first") != names(tmp_path / "third")
+
+
+def test_a_models_resize_settings_can_be_given_whole(source, out):
+    resize = Resize(5, 7, 1, "pad", "nearest", draft=False)
+    assert pack(source, out, resize=resize).resize == resize
+    expected = [load_photo(source / name, resize).tobytes() for name in read_names(out, "test")]
+    assert [image for image, _ in records(out, "test")] == expected
 
 
 def test_records_are_not_sorted_by_class(source, out):

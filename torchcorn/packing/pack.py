@@ -37,6 +37,7 @@ def pack(
     channels: int | None = None,
     fit: Fit = "stretch",
     filter: Filter = "bicubic",
+    resize: Resize | None = None,
     test: float = 0.3,
     validation: float = 0.0,
     seed: int = 0,
@@ -54,7 +55,8 @@ def pack(
 ) -> Manifest:
     """Write `source` into the folder `out` as train, test and perhaps validation records, all or nothing.
 
-    `size` is (height, width), or one number for both. The other options are those of `torchcorn pack`.
+    `size` is (height, width), or one number for both. `resize` takes the place of `size`, `channels`, `fit` and
+    `filter`, to pack for a model with the settings stored in it. The other options are those of `torchcorn pack`.
     """
     out = Path(out)
     _check_choice("fit", fit, get_args(Fit))
@@ -72,8 +74,9 @@ def pack(
 
     column = None if label_column is None else str(label_column)
     found = read_source(source, out, LabelOptions(Path(labels) if labels else None, column, decimal), skip_bad)
-    shape = _shape(size, channels, found.shape or PHOTO_SHAPE)
-    resize = Resize(*shape, fit, filter, draft=not original, upright=not original)
+    if resize is None:
+        shape = _shape(size, channels, found.shape or PHOTO_SHAPE)
+        resize = Resize(*shape, fit, filter, draft=not original, upright=not original)
     _check_source(found, source, test, group)
     if classes is not None:
         found = replace(found, classes=_given_order(classes, found.classes))
@@ -94,7 +97,7 @@ def pack(
         contents = {name: [entries[row] for row in rows.tolist()] for name, rows in members.items()}
         manifest = Manifest(
             classes=tuple(found.classes),
-            shape=shape,
+            shape=(resize.height, resize.width, resize.channels),
             resize=resize,
             encoding=encoding,
             one_hot=one_hot,

@@ -36,8 +36,9 @@ def hold_out(
 
 def classes_are_thin(labels: Labels, fraction: float, groups: Groups | None = None) -> bool:
     """Whether the usual class has too few groups to give `fraction` of them."""
-    pairs = np.unique(np.column_stack([labels, _number_groups(groups, len(labels))]), axis=0)
-    counts = np.unique(pairs[:, 0], return_counts=True)[1]
+    classes = np.unique(labels, return_inverse=True)[1]
+    pairs = np.unique(classes * len(classes) + _number_groups(groups, len(classes)))
+    counts = np.bincount(pairs // len(classes))
     usual = float(np.median(counts))
     return usual < 1.5 or (len(counts) > MANY_CLASSES and usual * fraction < 1)
 
