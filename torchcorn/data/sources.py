@@ -30,25 +30,22 @@ def recipe_resize(settings: Data) -> Resize:
     return Resize(*pair(settings.size), settings.channels, settings.fit)
 
 
-def packed_name(source: DataSource, settings: Data) -> str:
+def packed_name(source: DataSource, settings: Data, resize: Resize) -> str:
     """Changes whenever packing this source with these settings might give other records."""
     label_file = Path(settings.labels).read_bytes() if settings.labels else b""
-    text = msgspec.json.encode([source_stamp(Path(source)), settings, label_file])
+    text = msgspec.json.encode([source_stamp(Path(source)), settings, resize, label_file])
     return hashlib.sha256(text).hexdigest()[:PACKED_NAME_LENGTH]
 
 
-def pack_once(source: DataSource, settings: Data, parent: Path, resize: Resize | None = None) -> Path:
-    """Pack into a folder under `parent`, unless it is there already. Without `resize`, the recipe gives the size."""
-    folder = parent / packed_name(source, settings)
+def pack_once(source: DataSource, settings: Data, parent: Path, resize: Resize) -> Path:
+    """Pack into a folder under `parent`, unless it is there already."""
+    folder = parent / packed_name(source, settings, resize)
     if read_manifest(folder) is None:
-        resize = resize or recipe_resize(settings)
         logger.info("Packing %s.", source)
         pack(
             Path(source),
             folder,
-            size=(resize.height, resize.width),
-            channels=resize.channels,
-            fit=resize.fit,
+            resize=resize,
             test=settings.test,
             seed=settings.split_seed,
             group=settings.group,

@@ -30,7 +30,7 @@ def open_test_set(data: DataSource, info: RunInfo, settings: Data, packed_folder
     if holds_records(data):
         yield _test_records(data, info, ours if Path(data).parent == packed_folder else settings)
         return
-    if read_manifest(own := packed_folder / packed_name(data, settings)):
+    if read_manifest(own := packed_folder / packed_name(data, settings, info.card.resize)):
         yield _test_records(own, info, ours)
         return
     with tempfile.TemporaryDirectory(prefix="torchcorn-", ignore_cleanup_errors=True) as scratch:

@@ -45,12 +45,13 @@ def prepare_job(
     recipe: Recipe, data: DataSource, folder: Path, card: ModelCard | None = None, team: Team = ALONE
 ) -> Job:
     """Open `data`, packing it under `folder` if it is not records. `card` fixes the model, as an import does."""
-    packed = team.from_leader(lambda: None if holds_records(data) else pack_once(data, recipe.data, folder))
+    resize = card.resize if card else recipe_resize(recipe.data)
+    packed = team.from_leader(lambda: None if holds_records(data) else pack_once(data, recipe.data, folder, resize))
     source, settings = (packed, without_layout(recipe.data)) if packed else (data, recipe.data)
     splits = find_splits(source)
     if "train" not in splits:
         raise InputError(f"{data} has no training split, only: {', '.join(splits)}. Name a record file to train on it.")
-    dataset = open_records(source, "train", settings, recipe_resize(settings))
+    dataset = open_records(source, "train", settings, resize)
     card = card or _card_for(recipe, dataset)
 
     def checked(dataset: TFRecordDataset, split: str) -> Samples:
