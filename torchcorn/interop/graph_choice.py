@@ -30,14 +30,15 @@ def choose_network(graph: Graph, tensors: Mapping[str, np.ndarray], output: str 
     ends = list(dict.fromkeys(_outputs(graph, learned)))[:_MOST_TRACED]
     merits = {end: _merit(graph, upstream([end]), tensors) for end in ends}
     best = [end for end in ends if merits[end] == max(merits.values())]
-    # Towers and evaluation copies share their variables, and so count as one network.
+    # Towers and evaluation copies share their variables, and so count as one network. So does a network's first part.
     distinct: dict[frozenset[Node], Node] = {}
     for end in best:
         distinct.setdefault(frozenset(node for node in upstream([end]) if node.is_variable), end)
-    if len(distinct) != 1:
-        names = ", ".join(end.name for end in distinct.values()) or "its last operation"
+    whole = [end for variables, end in distinct.items() if not any(variables < other for other in distinct)]
+    if len(whole) != 1:
+        names = ", ".join(end.name for end in whole) or "its last operation"
         raise InputError(f"The graph does not say which network to take. Name its output with --output: {names}.")
-    return trace_network(best[0], learned)
+    return trace_network(whole[0], learned)
 
 
 def optimizer_updates(variable: Node) -> list[Node]:

@@ -1,12 +1,24 @@
 """How a graph trains its network: loss, penalties, optimizer, schedule and average. What it cannot tell, it says."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from torchcorn.interop.graph import ADDS, DIVIDES, NOTHING, Graph, Node, constant, downstream, operands, scaled, tidy
+from torchcorn.interop.graph import (
+    ADDS,
+    DIVIDES,
+    NOTHING,
+    Graph,
+    Node,
+    constant,
+    downstream,
+    operands,
+    scaled,
+    tidy,
+    upstream,
+)
 from torchcorn.interop.graph_choice import CROSS_ENTROPIES, optimizer_updates
 from torchcorn.interop.graph_layers import FoundNetwork
 
@@ -71,6 +83,17 @@ def _read_loss(graph: Graph, network: FoundNetwork, found: FoundTraining) -> Non
             found.sections["loss"]["error"] = "squared" if is_squared else "absolute"
         if factors := sorted({product[1] for node in trained if (product := scaled(node))} - {1, -1}):
             found.gaps.append(f"the loss: its constant factor of {factors[0]:g} is not carried over")
+        found.gaps += [f"the loss: {extra} is not carried over" for extra in _entropy_extras(trained)]
+
+
+def _entropy_extras(trained: set[Node]) -> Iterator[str]:
+    for entropy in [node for node in trained if node.op in CROSS_ENTROPIES][:1]:
+        if any(node.op == "Softmax" for node in upstream([entropy]) & trained):
+            yield "the second softmax, before the cross-entropy's own,"
+        if any(node.op in ADDS and scaled(node.input(0)) for node in upstream([entropy.input(1)]) - trained):
+            yield "its label smoothing"
+        if any(node.op == "Mul" and not scaled(node) for node in downstream([entropy]) & trained):
+            yield "its weighting of samples"
 
 
 def _read_penalties(graph: Graph, network: FoundNetwork, found: FoundTraining) -> None:

@@ -59,9 +59,11 @@ def torchcorn_outcome(start: Checkpoint, train: Samples, test: Samples | None, s
 
 def check_first_step(ours: Outcome, theirs: Outcome) -> list[Check]:
     """Later steps drift apart, by more the larger the network and the rate. That is a figure, not a fault."""
+    # Large logits carry their rounding into the loss, however small that happens to be.
+    scale = float(np.abs(theirs.first_outputs).max())
     return [
         Check("float32", "first step's outputs", difference(ours.first_outputs, theirs.first_outputs), TOLERANCE),
-        Check("float32", "first step's loss", difference(ours.losses[0], theirs.losses[0]), TOLERANCE),
+        Check("float32", "first step's loss", difference(ours.losses[0], theirs.losses[0], scale), TOLERANCE),
     ]
 
 

@@ -87,7 +87,7 @@ def layer_outputs(spec: Spec, x: Any, variables: dict[str, Any], masks: dict[str
         elif kind == "lrn":
             x = _lrn(x, layer)
         elif name in masks:
-            x = x / _like(x, layer["keep"]) * tf.cast(masks[name], x.dtype)
+            x = x / _like(x, layer["keep"]) * tf.cast(tf.ensure_shape(masks[name], x.shape), x.dtype)
         if f"{name}.bias" in variables:
             x = tf.nn.bias_add(x, variables[f"{name}.bias"])
         outputs[name] = x
