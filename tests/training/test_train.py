@@ -114,12 +114,14 @@ def test_bfloat16_trains_and_keeps_float32_weights(colour_photos, tmp_path):
     assert open_checkpoint(tmp_path).weights["conv1.weight"].dtype == torch.float32
 
 
-def test_averaged_batch_norm_statistics_trail_the_trained_ones(colour_photos, tmp_path):
-    torchcorn.train("cifar10", colour_photos, tmp_path, [*TINY, "train.steps=2", "train.save_every=1"])
-    first, second = (open_checkpoint(path) for path in Run(tmp_path).checkpoints().values())
-    key, decay = "batch_norm1.running_mean", 2 / 11
-    expected = decay * first.averages[key] + (1 - decay) * second.weights[key]
-    torch.testing.assert_close(second.averages[key], expected)
+def test_batch_norm_statistics_describe_the_averaged_weights(colour_photos, tmp_path):
+    plain = ["augment.shift=0", "augment.flip_left_right=false", "data.validation=0", "train.steps=9"]
+    torchcorn.train("cifar10", colour_photos, tmp_path, [*TINY, *plain])
+    network = torchcorn.load(tmp_path).network
+    images, _ = next(torchcorn.TFRecordDataset(next((tmp_path / "packed").iterdir())).batches(100))
+    means = network.conv1(images * (4 / 255) - 2).mean((0, 2, 3))
+    torch.testing.assert_close(network.batch_norm1.running_mean, means)
+    assert not torch.allclose(open_checkpoint(tmp_path).weights["batch_norm1.running_mean"], means, atol=1e-3)
 
 
 @pytest.mark.parametrize("period", [5, 2.5])

@@ -27,6 +27,11 @@ class Samples:
     def subset(self, positions: np.ndarray | slice) -> "Samples":
         return replace(self, records=self.records[positions], targets=self.targets[positions])
 
+    def spread(self, count: int) -> "Samples":
+        """At most `count` samples, evenly spaced over the sorted targets."""
+        places = np.linspace(0, len(self) - 1, min(count, len(self))).round().astype(int)
+        return self.subset(np.argsort(self.targets, kind="stable")[places])
+
     def pixels(self, positions: np.ndarray | slice) -> Tensor:
         return stored_pixels(self.dataset, self.records[positions])
 

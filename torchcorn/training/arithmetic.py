@@ -25,15 +25,15 @@ def l2_penalty(weights: Iterable[tuple[Tensor, float]]) -> Tensor | float:
 class MovingAverage:
     """tf.train.ExponentialMovingAverage: `model` is a copy that starts at the initial weights and trails them.
 
-    Batch-norm statistics are averaged along with the weights, so that they describe the averaged network.
+    Only parameters are averaged. With batch normalisation, measure the copy's statistics before using it, as
+    `torch.optim.swa_utils.update_bn` does.
     """
 
     def __init__(self, model: nn.Module, decay: float, warm_up: bool = True) -> None:
         self.model = copy.deepcopy(model).eval().requires_grad_(False)
         self.decay, self.warm_up = decay, warm_up
         self._sources, self._averages = (
-            [tensor for tensor in module.state_dict().values() if tensor.is_floating_point()]
-            for module in (model, self.model)
+            [parameter.detach() for parameter in module.parameters()] for module in (model, self.model)
         )
 
     def update(self, steps_done: int) -> None:

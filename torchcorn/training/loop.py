@@ -18,6 +18,7 @@ from torchcorn.runs.metrics import Row
 from torchcorn.terminal import progress
 from torchcorn.training.job import Job
 from torchcorn.training.log import Log
+from torchcorn.training.recalibration import recalibrate_average
 from torchcorn.training.state import TrainState
 from torchcorn.training.step import train_step
 from torchcorn.training.stop import StopRequest
@@ -45,10 +46,13 @@ def run_loop(state: TrainState, job: Job, run: Run, log: Log, team: Team, stop: 
             if due(plan.log_every):
                 row = {"step": state.step, "split": "train", "loss": _finite(loss, state, run), "learning_rate": rate}
                 log.add(row | {"images_per_second": round(logged.lap(state.step)[1] * plan.batch_size, 1)})
-            if job.validation and due(plan.evaluate_every):
-                log.add(scored_row(state, job.validation, "validation", team))
             stopping = team.anyone(stop.signal_number is not None)
-            if team.leads and (stopping or due(plan.save_every)):
+            saving, validation = stopping or due(plan.save_every), due(plan.evaluate_every) and job.validation
+            if saving or validation:
+                recalibrate_average(state, job.train)
+            if validation:
+                log.add(scored_row(state, validation, "validation", team))
+            if saving and team.leads:
                 _save(state, loss, run, log)
             if stopping:
                 return

@@ -113,8 +113,7 @@ def _introduce(state: TrainState, job: Job, log: Log) -> None:
 
 def _collapsed(state: TrainState, job: Job, team: Team) -> bool:
     """Whether the model gives one answer for training records spread over all targets, and say so if it does."""
-    spread = np.linspace(0, len(job.train) - 1, min(_COLLAPSE_SAMPLES, len(job.train))).round().astype(int)
-    samples = job.train.subset(np.argsort(job.train.targets, kind="stable")[spread])
+    samples = job.train.spread(_COLLAPSE_SAMPLES)
     answer = gives_one_answer(state.info.card, team_outputs(state, samples, team))
     if answer is not None and team.leads:
         advice = (
