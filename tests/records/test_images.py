@@ -11,6 +11,7 @@ from PIL import Image
 from tests.records.making import encoded, example, field, pictures, raw_records, write
 from tests.records.reading import everything, opened
 from torchcorn.errors import InputError
+from torchcorn.records import images as images_module
 from torchcorn.records.photos import Resize, load_photo
 
 IMAGES = pictures(4)
@@ -280,6 +281,16 @@ def test_mixed_sizes(read, raw):
     records = read(stored, resize=resize)
     assert (records.shape, records.resize) == ((6, 7, 3), resize)
     assert np.array_equal(everything(records), [load_photo(encoded(image), resize) for image in images])
+
+
+def test_resized_images_are_kept_up_to_a_limit(read, monkeypatch):
+    resized = []
+    monkeypatch.setattr(images_module, "load_photo", lambda *arguments: resized.append(1) or load_photo(*arguments))
+    monkeypatch.setattr(images_module, "KEPT_RESIZED_BYTES", 3 * 100 * 100 * 3)
+    records = read([{"image": encoded(image), "label": 0} for image in IMAGES], shape=(100, 100, 3))
+    expected = [load_photo(encoded(image), Resize(100, 100)) for image in IMAGES]
+    everything(records).fill(0)
+    assert np.array_equal(everything(records), expected) and len(resized) == 4 + 1
 
 
 def test_a_shape_resizes_encoded_images(read):

@@ -111,6 +111,12 @@ def _ours(case: Case, paths: list[str]):
     return _epoch(case, lambda: data.batches(BATCH, shuffle=True, seed=next(seeds)))
 
 
+def _ours_from_open(case: Case, paths: list[str]):
+    from torchcorn import TFRecordDataset
+
+    return _epoch(case, lambda: TFRecordDataset(paths, resize=Resize(*case.shape)).batches(BATCH, shuffle=True))
+
+
 def _ours_in_loader(case: Case, paths: list[str], workers: int):
     from torch.utils.data import DataLoader
 
@@ -221,6 +227,8 @@ def _run(name: str, paths: list[str], rounds: int, workers: int) -> None:
         contenders["our DataLoader"] = partial(_ours_in_loader, case, paths, workers)
     else:
         contenders["tf.data, record by record"] = partial(_tf_data, case, paths, by_batch=False)
+    if case.mixed:  # a dataset keeps what it has resized, so its first epoch is the fair comparison
+        contenders |= {"batches": partial(_ours_from_open, case, paths), "our later epochs": contenders["batches"]}
     timings = race(contenders, rounds)
     show(title, timings, case.records, "records")
     if case.encoding == "raw":

@@ -30,6 +30,8 @@ from torchcorn.records.wire import find_features
 
 logger = logging.getLogger(__name__)
 
+KEPT_RESIZED_BYTES = 2**29  # resizing costs milliseconds an image, so later epochs reuse this much of it
+_ARRAY_OVERHEAD_BYTES = 600
 _SAMPLE_RECORDS = 16
 _RANGE_SAMPLE_BYTES = 2**24
 _THREADED_PIXELS = 48 * 48  # smaller images decode faster than threads can take turns
@@ -54,10 +56,14 @@ class ImageRecords:
         self.stored_shapes = self._find_shapes(columns.take("sizes"))  # one row for all records, or one for each
         self.shape, self._resize = self._output_shape()
         self.resize = self._resize or (self._metadata.resize if self.shape == self._metadata.shape else None)
+        self._resized: dict[int, np.ndarray] = {}
         self.labels, self.classes = self._find_labels(columns.take("labels"), list(columns.label_texts))
 
     def __len__(self) -> int:
         return len(self.shards)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**self.__dict__, "_resized": {}}
 
     @property
     def is_slow(self) -> bool:
@@ -152,10 +158,13 @@ class ImageRecords:
         try:
             if self._resize is None:
                 decode_into(pixels, image)
-            elif self.format is not None:
-                pixels[...] = load_photo(bytes(image), self._resize)
+            elif index in self._resized:
+                pixels[...] = self._resized[index]
             else:
-                pixels[...] = load_photo(_as_netpbm(image, self.stored_shapes[index]), self._resize)
+                photo = bytes(image) if self.format else _as_netpbm(image, self.stored_shapes[index])
+                pixels[...] = resized = load_photo(photo, self._resize)
+                if len(self._resized) * (resized.nbytes + _ARRAY_OVERHEAD_BYTES) < KEPT_RESIZED_BYTES:
+                    self._resized[index] = resized
         except InputError as error:
             raise self.shards.damage(index, problem_of(error)).error() from error
 
