@@ -54,7 +54,7 @@ def carry_state(
     updates = _adam_updates(recipe, tensors, traced, step)
     if step is None:
         step = updates if updates is not None else step_in_name or 0
-        origin = "Adam's count of updates" if updates is not None else "the number in its name, if any,"
+        origin = "Adam's count of updates" if updates is not None else "the number in its name" if step else "zero"
         unsaid.append(f"the step: the checkpoint holds none, so {origin} stands in for it ({step:,})")
     if slots and recipe.optimizer.type == "adam":
         slots |= {f"{key}/step": torch.tensor(float(step if updates is None else updates)) for key in stored}

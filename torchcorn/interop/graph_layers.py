@@ -69,7 +69,8 @@ def trace_network(output: Node, learned: set[Node]) -> FoundNetwork:
         elif node.op == "Cast" and node in learned and node.attribute("DstT").type in (1, 2):
             node = node.input(0)
         elif node in learned:
-            raise CannotCarry(node, _other_operations(node, learned))
+            advice = "" if layers else ". If the network ends earlier, name its last operation with --output"
+            raise CannotCarry(node, _other_operations(node, learned) + advice)
         else:
             return FoundNetwork(tuple(reversed(layers)), output)
     raise CannotCarry(node, ", which is part of a loop")

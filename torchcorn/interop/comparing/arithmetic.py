@@ -125,7 +125,8 @@ def _watched(checkpoint: Checkpoint, outputs: dict[str, np.ndarray]) -> TrainSta
 
 
 def _gaps(ours: Mapping[str, Tensor], theirs: Mapping[str, np.ndarray]) -> dict[str, float]:
-    return {key: difference(to_tensorflow(ours[key]), theirs[key]) if key in ours else math.inf for key in theirs}
+    """Absolute up to 1: where a gradient is near zero, Adam magnifies its rounding whatever the weight's size."""
+    return {key: difference(to_tensorflow(ours[key]), theirs[key], 1.0) if key in ours else math.inf for key in theirs}
 
 
 def _their_state(reached: Checkpoint, reference: Reference) -> Checkpoint:
