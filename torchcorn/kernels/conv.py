@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 FILTER_SIZES = ((3, 3), (5, 5))
 MANY_CHANNELS = 8
+_ROUNDING = 2e-6  # Of the largest entry in a filter's gradient.
 
 
 def conv_block(
@@ -119,12 +120,29 @@ class _ConvBlock(torch.autograd.Function):
             return *stock_gradients(ctx.options.stock, (images, weight, bias), gradient), None
         for_images, for_weight = ctx.needs_input_grad[:2]
         gradient, winners = channels_last(gradient), channels_last(winners)
-        channels = images.shape[1]
-        if channels < MANY_CHANNELS and not for_images:
-            return None, *few_channels.backward(ctx.options.shape(images, weight), images, gradient, winners), None
-
-        # A first layer seldom needs its input's gradient, so that case takes the kernel for many channels.
-        images, weight = channels_last(pad_axis(images, 1, STRIP)), pad_axis(weight, 1, STRIP)
         shape = ctx.options.shape(images, weight)
-        *padded, bias_gradient = winograd.backward(shape, images, weight, gradient, winners, for_images, for_weight)
-        return *(found if found is None else found[:, :channels] for found in padded), bias_gradient, None
+        if shape.channels >= MANY_CHANNELS:
+            gradients = winograd.backward(shape, images, weight, gradient, winners, for_images, for_weight)
+            return gradients[0], _without_noise(gradients[1]), gradients[2], None
+
+        weight_gradient, bias_gradient = few_channels.backward(shape, images, gradient, winners)
+        image_gradient = None
+        if for_images:  # A first layer seldom needs it, so the kernel for many channels serves.
+            images, weight = channels_last(pad_axis(images, 1, STRIP)), pad_axis(weight, 1, STRIP)
+            padded = winograd.backward(
+                ctx.options.shape(images, weight), images, weight, gradient, winners, True, False
+            )[0]
+            image_gradient = None if padded is None else padded[:, : shape.channels]
+        return image_gradient, _without_noise(weight_gradient), bias_gradient, None
+
+
+def _without_noise(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    """Zero what is only the transforms' rounding error.
+
+    Where a direct sum gives exactly zero, as for a tap that only ever meets padding, the transforms leave a trace.
+    Adam divides by the gradient's size, and would turn that trace into a real step.
+    """
+    if gradient is None:
+        return None
+    sizes = gradient.abs()
+    return gradient.masked_fill_(sizes < _ROUNDING * sizes.amax((1, 2, 3), keepdim=True), 0)
