@@ -55,3 +55,11 @@ def value_run(tmp_path_factory):
     photos = make_photos(folder / "photos", ("11,8", "20", "30.5%"))
     torchcorn.train("corn-moisture", photos, folder / "run", [*TINY, "schedule.steps=80"])
     return folder / "run", photos
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    """An empty cache of the test's own."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("TORCHCORN_CACHE", str(folder))
+    return folder

@@ -1,5 +1,6 @@
 """The errors that users are meant to read. Each message names the thing and the way out."""
 
+from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
 
@@ -18,6 +19,12 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.signal_number = signal_number
+
+
+def some_of(names: Sequence[object], limit: int = 8) -> str:
+    """The first few names, for a message."""
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(map(str, names[:limit])) + more
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -65,7 +66,8 @@ def test_every_export_of_every_recipe_matches_the_predictor(numbered_photos, tmp
         torch.testing.assert_close(run_with_its_own_runtime(path, images), predictor(images), rtol=1e-4, atol=1e-4)
     for ours, theirs in zip(*(torchcorn.predict(model, numbered_photos) for model in (run, path)), strict=True):
         assert theirs == pytest.approx(ours, abs=1e-4)
-    assert str(numbered_photos).encode() not in path.read_bytes()
+    for private in (numbered_photos, Path(torchcorn.__file__).parent):
+        assert str(private).encode() not in path.read_bytes()
 
 
 def test_torchscript_runs_without_torchcorn_on_any_size(colour_run, scripted, tmp_path):

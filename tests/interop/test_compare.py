@@ -328,8 +328,8 @@ def test_three_readers_agree_until_ours_errs(tensorflow, colour_photos, tmp_path
     with own_child("tfrecord") as tfrecord:
         assert [check.difference for check in check_reading(datasets, [tensorflow, tfrecord])] == [0, 0]
         datasets[0].labels[3] += 1
-        read_one = datasets[1]._records.read_one
-        datasets[1]._records.read_one = lambda number: read_one(number) ^ (number == 5)
+        read_one = datasets[1].records.read_one
+        datasets[1].records.read_one = lambda number: read_one(number) ^ (number == 5)
         checks = check_reading(datasets, [tensorflow, tfrecord])
     assert [check.difference for check in checks] == [2, 2]
     assert "other label at train" in checks[0].detail

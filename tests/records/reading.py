@@ -1,5 +1,4 @@
 import numpy as np
-import pytest
 
 from torchcorn.records.images import ImageRecords
 from torchcorn.records.locate import find_files
@@ -12,11 +11,3 @@ def opened(source, split=None, verify=True, **options):
 
 def everything(records):
     return records.read(np.arange(len(records)))
-
-
-@pytest.fixture(autouse=True)
-def cache(tmp_path_factory, monkeypatch):
-    """An empty cache of the test's own. Importing this fixture switches it on for a module."""
-    folder = tmp_path_factory.mktemp("cache")
-    monkeypatch.setenv("TORCHCORN_CACHE", str(folder))
-    return folder

@@ -12,6 +12,7 @@ from torchcorn.recipe.files import load_recipe
 from torchcorn.records.writing import encode_example, write_records
 from torchcorn.runs.folder import Run, open_checkpoint
 from torchcorn.runs.metrics import read_metrics
+from torchcorn.training.job import prepare_job
 from torchcorn.training.optimizer import make_scheduler
 
 
@@ -99,13 +100,17 @@ def test_validation_keeps_a_samples_shots_together(tmp_path):
     for sample in range(5):
         make_photos(tmp_path / "photos", count=3, seed=sample)
     torchcorn.pack(tmp_path / "photos", tmp_path / "records", size=16, test=0, group=r"^\d+")
-    from torchcorn.training.job import prepare_job
-
     job = prepare_job(load_recipe("corn", TINY), tmp_path / "records", tmp_path)
     trained, held = (
         {part.name(at).split("/")[1][0] for at in range(len(part))} for part in (job.train, job.validation)
     )
     assert len(held) == 1 and len(trained - held) == 4
+
+
+def test_a_glob_over_training_and_test_records_is_refused(colour_photos, tmp_path):
+    torchcorn.pack(colour_photos, tmp_path / "records", size=16)
+    with pytest.raises(torchcorn.InputError, match=r"also test\.tfrecords"):
+        torchcorn.train("corn", tmp_path / "records" / "*.tfrecords", tmp_path / "run", TINY)
 
 
 def test_bfloat16_trains_and_keeps_float32_weights(colour_photos, tmp_path):

@@ -5,9 +5,8 @@ from typing import Any
 
 import click
 
-from torchcorn.cli.options import set_option
+from torchcorn.cli.options import set_option, split_classes
 from torchcorn.cli.output import json_option, print_json, print_table
-from torchcorn.cli.pack import _classes
 from torchcorn.terminal import printable
 
 
@@ -17,7 +16,7 @@ from torchcorn.terminal import printable
 @click.option("--recipe", help="The recipe to map onto. Without it, one is recovered from the .meta graph.")
 @click.option("--pixel-range", type=(float, float), metavar="LOW HIGH", help="Black and white, as fed to the graph.")
 @click.option(
-    "--classes", callback=_classes, metavar="A,B,...", help="Names in label order. Use ; if they hold commas."
+    "--classes", callback=split_classes, metavar="A,B,...", help="Names in label order. Use ; if they hold commas."
 )
 @click.option(
     "--shape", type=(int, int, int), metavar="H W C", help="The images' shape, where the graph leaves it open."

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 import click
 
 from torchcorn.cli.output import json_option, print_json, print_table
-from torchcorn.errors import InputError
+from torchcorn.errors import InputError, some_of
 from torchcorn.terminal import printable
 
 if TYPE_CHECKING:
@@ -67,7 +67,6 @@ def _sizes(shape: str) -> list[int]:
 
 
 def _print_summary(summary: "Summary") -> None:
-    from torchcorn.records.naming import some_of
     from torchcorn.records.options import shape_text
 
     def extent(least: int, most: int) -> str:

@@ -16,3 +16,9 @@ weights_option = click.option(
     show_default=True,
     help="The averaged weights, where the recipe keeps them, or the weights as trained.",
 )
+
+
+def split_classes(context: click.Context, parameter: click.Parameter, text: str | None) -> list[str] | None:
+    if text is None:
+        return None
+    return [name.strip() for name in text.split(";" if ";" in text else ",") if name.strip()]

@@ -7,6 +7,7 @@ from typing import Any
 import click
 import msgspec
 
+from torchcorn.cli.options import split_classes
 from torchcorn.cli.output import json_option, print_json, print_table
 from torchcorn.terminal import printable
 
@@ -19,12 +20,6 @@ def _size(context: click.Context, parameter: click.Parameter, text: str | None) 
     if not (match := re.fullmatch(r"\s*(\d{1,9})\s*(?:[x×,]\s*(\d{1,9})\s*)?", text.lower())):
         raise click.BadParameter("give one number, or HEIGHTxWIDTH such as 96x128.")
     return int(match[1]), int(match[2] or match[1])
-
-
-def _classes(context: click.Context, parameter: click.Parameter, text: str | None) -> list[str] | None:
-    if text is None:
-        return None
-    return [name.strip() for name in text.split(";" if ";" in text else ",") if name.strip()]
 
 
 @click.command(
@@ -50,7 +45,9 @@ def _classes(context: click.Context, parameter: click.Parameter, text: str | Non
 )
 @click.option("--label-column", metavar="HEADING|N", help="The label file's column to use.")
 @click.option("--decimal", type=click.Choice(["point", "comma"]), help="The label file's decimal mark, where unclear.")
-@click.option("--classes", callback=_classes, metavar="A,B,...", help="The class order. Use ; if names hold commas.")
+@click.option(
+    "--classes", callback=split_classes, metavar="A,B,...", help="The class order. Use ; if names hold commas."
+)
 @click.option("--skip-bad", is_flag=True, help="Go on without unreadable or unlabelled photos, and empty classes.")
 @click.option("--encoding", type=click.Choice(["raw", "jpeg", "png"]), default="raw", help="How images are stored.")
 @click.option("--shards", default=1, help="Files for each split.")

@@ -1,5 +1,6 @@
 """The batch for each training step."""
 
+import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -10,11 +11,13 @@ from torch import Tensor
 
 from torchcorn.data.augment import DRAWS_PER_IMAGE, augment
 from torchcorn.data.randomness import Stream, batch_positions, generator
-from torchcorn.data.samples import Samples
+from torchcorn.data.samples import Samples, image_shape
 from torchcorn.errors import InputError
 from torchcorn.recipe.layers import Dropout
 from torchcorn.recipe.settings import Augment, Loss, Recipe
 from torchcorn.recipe.shapes import Placed
+
+_SMALL_IMAGE_BYTES, _HELD_BYTES = 4096, 2**28
 
 
 @dataclass(frozen=True)
@@ -45,11 +48,12 @@ class Batches:
         self.dropouts = [(placed, placed.layer.keep) for placed in plan if isinstance(placed.layer, Dropout)]
         self.class_weights = class_weights(recipe.loss, samples.targets, plan[-1].output[0])
         self.dtype = torch.float64 if recipe.train.precision == "float64" else torch.float32
+        self._held: np.ndarray | None = None
 
     def __getitem__(self, step: int) -> Batch:
         seed, batch_size = self.recipe.train.seed, self.recipe.train.batch_size
         positions = batch_positions(seed, step, batch_size, len(self.samples))[self.share]
-        pixels, targets = self._move(self.samples.pixels(positions)), self.samples.targets[positions]
+        pixels, targets = self._move(self._pixels(positions)), self.samples.targets[positions]
         if self.is_augmented:
             draws = generator(seed, Stream.AUGMENT, step).random((batch_size, DRAWS_PER_IMAGE))
             pixels = augment(pixels, self.recipe.augment, self.size, draws[self.share], self.dtype)
@@ -58,6 +62,7 @@ class Batches:
 
     def between(self, start: int, stop: int) -> Iterator[Batch]:
         """The batches in order. For an accelerator, a thread reads the next while the device works on this one."""
+        self._hold_small_images(stop - start)
         if self.device.type != "cuda":
             yield from map(self.__getitem__, range(start, stop))
             return
@@ -66,6 +71,18 @@ class Batches:
             for step in range(start, stop):
                 current, upcoming = upcoming, reader.submit(self.__getitem__, step + 1)
                 yield current.result()
+
+    def _pixels(self, positions: np.ndarray) -> Tensor:
+        if self._held is None:
+            return self.samples.pixels(positions)
+        return torch.from_numpy(self._held.take(positions, axis=0).transpose(0, 3, 1, 2))
+
+    def _hold_small_images(self, steps: int) -> None:
+        """Reading small records one by one would take a fifth of a step, so a run that sees most reads them once."""
+        size, count = math.prod(image_shape(self.samples.dataset)), len(self.samples)
+        sees_most = 2 * steps * self.recipe.train.batch_size >= count
+        if sees_most and size <= _SMALL_IMAGE_BYTES and size * count <= _HELD_BYTES:
+            self._held = self.samples.pixels(slice(None)).permute(0, 2, 3, 1).contiguous().numpy()
 
     def _dropout_masks(self, step: int) -> dict[str, Tensor]:
         if not self.dropouts:

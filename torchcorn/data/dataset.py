@@ -44,43 +44,43 @@ class TFRecordDataset(Dataset[tuple[Any, int | float]]):
         verify: bool = True,
     ) -> None:
         options = checked_options(image_key, label_key, shape, dtype, pixel_range, classes, resize)
-        self._records = ImageRecords(find_files(source, split), options, verify)
-        if self._records.labels is None:
-            raise LayoutError(self._records.keys.no_label)
+        self.records = ImageRecords(find_files(source, split), options, verify)
+        if self.records.labels is None:
+            raise LayoutError(self.records.keys.no_label)
         self.transform = transform
-        self.labels: np.ndarray = self._records.labels  # int64, or float32 if any is no whole number
-        self.classes = self._records.classes
-        self.shape = self._records.shape  # (H, W, C), or None while the sizes differ
-        self.resize = self._records.resize  # what made or makes these pixels from photos, where known
+        self.labels: np.ndarray = self.records.labels  # int64, or float32 if any is no whole number
+        self.classes = self.records.classes
+        self.shape = self.records.shape  # (H, W, C), or None while the sizes differ
+        self.resize = self.records.resize  # what made or makes these pixels from photos, where known
 
     @property
     def pixel_range(self) -> tuple[float, float]:
         """The values of black and white."""
-        return self._records.pixel_range
+        return self.records.pixel_range
 
     @property
     def names(self) -> list[str] | None:
         """The file that each record was made from, where known."""
-        return self._records.names
+        return self.records.names
 
     @cached_property
     def fingerprint(self) -> str:
         """The same for the same records in the same order, however they are sharded, compressed or named."""
-        return self._records.shards.fingerprint()
+        return self.records.shards.fingerprint()
 
     def place(self, index: int) -> str:
         """A record's file, number and offset, for messages."""
-        return self._records.shards.place(index)
+        return self.records.shards.place(index)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __repr__(self) -> str:
-        return f"TFRecordDataset({len(self):,} records, shape={self.shape}, dtype={self._records.dtype})"
+        return f"TFRecordDataset({len(self):,} records, shape={self.shape}, dtype={self.records.dtype})"
 
     def __getitem__(self, index: int) -> tuple[Any, int | float]:
         index = operator.index(index)
-        image = torch.from_numpy(np.ascontiguousarray(self._records.read_one(index).transpose(2, 0, 1)))
+        image = torch.from_numpy(np.ascontiguousarray(self.records.read_one(index).transpose(2, 0, 1)))
         return self.transform(image) if self.transform else image, self.labels.item(index)
 
     def __getitems__(self, indices: Indices) -> list[tuple[Any, int | float]]:
@@ -88,7 +88,7 @@ class TFRecordDataset(Dataset[tuple[Any, int | float]]):
         indices = _as_array(indices)
         if self.shape is None or type(self).__getitem__ is not TFRecordDataset.__getitem__:
             return [self[index] for index in indices.tolist()]
-        pixels = self._records.read(indices, threads=get_worker_info() is None)
+        pixels = self.records.read(indices, threads=get_worker_info() is None)
         # Collating would reorder the channels otherwise, image by image and at half the speed.
         images = torch.from_numpy(np.ascontiguousarray(pixels.transpose(0, 3, 1, 2))).unbind()
         samples = map(self.transform, images) if self.transform else images
@@ -108,12 +108,12 @@ class TFRecordDataset(Dataset[tuple[Any, int | float]]):
         parts = (order[start : start + batch_size] for start in range(0, len(self), batch_size))
         if self.transform:
             return map(self._collated, parts)
-        if self._records.is_slow:
+        if self.records.is_slow:
             return map_in_order(self._gather, parts, chunk=1)
         return map(self._gather, parts)
 
     def _gather(self, indices: np.ndarray, threads: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
-        images = self._records.read(indices, threads).transpose(0, 3, 1, 2)
+        images = self.records.read(indices, threads).transpose(0, 3, 1, 2)
         return torch.from_numpy(images), torch.from_numpy(self.labels.take(indices))
 
     def _collated(self, indices: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:

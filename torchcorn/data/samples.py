@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchcorn.data.dataset import TFRecordDataset
-from torchcorn.errors import InputError
+from torchcorn.errors import InputError, some_of
 from torchcorn.packing.classes import class_value
 from torchcorn.runs.card import ModelCard
 
@@ -92,8 +92,8 @@ def _class_numbers(card: ModelCard, dataset: TFRecordDataset) -> np.ndarray:
         numbers = {name: number for number, name in enumerate(card.classes)}
         if unknown := [names[label] for label in np.unique(labels) if names[label] not in numbers]:
             raise InputError(
-                f"The data has classes that the model does not know: {_some(unknown)}. "
-                f"The model's classes are {_some(list(card.classes))}."
+                f"The data has classes that the model does not know: {some_of([*map(repr, unknown)])}. "
+                f"The model's classes are {some_of([*map(repr, card.classes)], 20)}."
             )
         return np.array([numbers.get(name, -1) for name in names])[labels]
     if card.named or names is not None:
@@ -107,7 +107,3 @@ def _refuse_first(dataset: TFRecordDataset, is_bad: np.ndarray, problem: str) ->
     if is_bad.any():
         record = int(is_bad.argmax())
         raise InputError(f"{dataset.place(record)}: label {dataset.labels[record]} {problem}.")
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:20])) + (f" and {len(names) - 20} more" if len(names) > 20 else "")

@@ -14,7 +14,7 @@ from torchcorn.data.samples import Samples
 from torchcorn.errors import InputError
 from torchcorn.packing.pack import pack
 from torchcorn.packing.sources import source_stamp
-from torchcorn.packing.split import group_keys, hold_out
+from torchcorn.packing.split import group_keys, hold_out, merge_groups
 from torchcorn.recipe.layers import pair
 from torchcorn.recipe.settings import Data
 from torchcorn.records.manifest import read_manifest
@@ -95,19 +95,17 @@ def split_off_validation(samples: Samples, settings: Data) -> tuple[Samples, Sam
                 f"{len(samples):,}. Lower it with --set data.validation_first=0."
             )
     elif settings.validation:
-        held = hold_out(_strata(samples.targets), settings.validation, settings.split_seed, _groups(samples, settings))
+        held = hold_out(samples.targets, settings.validation, settings.split_seed, _groups(samples, settings))
     else:
         return samples, None
     return (samples.subset(~held), samples.subset(held)) if 0 < held.sum() < len(held) else (samples, None)
 
 
-def _strata(targets: np.ndarray) -> np.ndarray:
-    return np.unique(targets, return_inverse=True)[1]
-
-
-def _groups(samples: Samples, settings: Data) -> list[str] | None:
+def _groups(samples: Samples, settings: Data) -> np.ndarray:
+    """Copies of a record stay together, and so do the shots of a sample."""
+    copies = samples.dataset.records.shards.checksums
     if settings.group is None:
-        return None
+        return copies
     if samples.dataset.names is None:
         raise InputError("data.group needs each record's file name, and these records have none.")
-    return group_keys(samples.dataset.names, settings.group)
+    return merge_groups(copies, group_keys(samples.dataset.names, settings.group))

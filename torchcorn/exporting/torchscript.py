@@ -1,6 +1,8 @@
 """TorchScript. torch 2.14 deprecates it, so this is the only file that uses it."""
 
+import io
 import warnings
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,10 +23,15 @@ def _quietly() -> Iterator[None]:
 
 def save(predictor: Predictor, example: Tensor, description: str, path: Path) -> None:
     # The network is traced, which any backbone allows; resizing branches on the input, so it is scripted.
-    with _quietly(), path.open("wb") as file:
+    with _quietly():
         traced = torch.jit.trace(predictor.network, example, check_trace=False)
         scripted = torch.jit.script(Predictor(traced, predictor.card).eval())
-        torch.jit.save(scripted, file, {"torchcorn.json": description})
+        torch.jit.save(scripted, saved := io.BytesIO(), {"torchcorn.json": description})
+    # The debugging records hold the call stack of the export, with this machine's paths.
+    with zipfile.ZipFile(saved) as whole, zipfile.ZipFile(path, "w") as kept:
+        for name in whole.namelist():
+            if not name.endswith(".debug_pkl"):
+                kept.writestr(zipfile.ZipInfo(name), whole.read(name))
 
 
 def load(path: Path, device: torch.device) -> tuple[Callable[[Tensor], Tensor], str]:

@@ -15,7 +15,7 @@ from torchcorn.interop.graph_input import FoundInput, trace_input
 from torchcorn.interop.graph_layers import CannotCarry, FoundLayer, FoundNetwork, initial_values
 from torchcorn.interop.graph_training import FoundTraining, trace_training
 from torchcorn.recipe.settings import Recipe
-from torchcorn.records.raw import _square
+from torchcorn.records.raw import square_shape
 
 _STEP_TYPES = ("int32", "int64")
 
@@ -53,7 +53,7 @@ def image_shape(traced: Traced, tensors: Mapping[str, np.ndarray]) -> tuple[int,
     if len(shape) in (2, 3):
         return shape[0], shape[1], shape[2] if len(shape) == 3 else 1
     first = tensors[traced.network.variables[0].name]
-    return _square(len(first), "uint8") if first.ndim == 2 and len(shape) <= 1 else None
+    return square_shape(len(first), "uint8") if first.ndim == 2 and len(shape) <= 1 else None
 
 
 def pixel_range_for(found: FoundInput, given: tuple[float, float] | None) -> tuple[float, float]:
@@ -93,7 +93,7 @@ def recover_recipe(
     height, width, channels = shape
     data: dict[str, Any] = {"size": height if height == width else (height, width)}
     data |= {"channels": channels} if channels in (1, 3) else {}
-    data |= {} if shape == _square(math.prod(shape), "uint8") else {"shape": shape}
+    data |= {} if shape == square_shape(math.prod(shape), "uint8") else {"shape": shape}
     if traced.input.is_pipeline:
         gaps.append(f"the input pipeline up to {traced.input.source}: add any crop or augmentation yourself")
     if not traced.input.batch_size:

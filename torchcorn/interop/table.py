@@ -13,8 +13,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from torchcorn.records.checksum import masked_crc32c
-from torchcorn.records.wire import _varints
-from torchcorn.records.writing import _varint
+from torchcorn.records.wire import read_varints
+from torchcorn.records.writing import encode_varint
 
 MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
 _HANDLES_BYTES = 40
@@ -51,10 +51,10 @@ def encode_table(table: Mapping[bytes, bytes]) -> bytes:
         block, restarts = bytearray(), []
         for key in sorted(entries):
             restarts.append(len(block))
-            block += _varint(0) + _varint(len(key)) + _varint(len(entries[key])) + key + entries[key]
+            block += encode_varint(0) + encode_varint(len(key)) + encode_varint(len(entries[key])) + key + entries[key]
         restarts = restarts or [0]
         block += b"".join(map(_WORD.pack, [*restarts, len(restarts)]))
-        handle = _varint(len(file)) + _varint(len(block))
+        handle = encode_varint(len(file)) + encode_varint(len(block))
         file.extend(block + _UNCOMPRESSED + _WORD.pack(masked_crc32c(block + _UNCOMPRESSED)))
         return handle
 
@@ -92,7 +92,7 @@ def _numbers(data: bytes, position: int, count: int) -> tuple[list[int], int]:
     for _ in range(count):
         if position >= len(data):
             raise DamagedTable("a number is cut short")
-        values, ends = _varints(np.frombuffer(data, np.uint8), np.array([position]))
+        values, ends = read_varints(np.frombuffer(data, np.uint8), np.array([position]))
         position = int(ends[0])
         if values[0] < 0 or position > len(data):
             raise DamagedTable("a number is out of range")

@@ -59,7 +59,7 @@ def run_layers(
     plan: Sequence[Placed], modules: Mapping[str, Any], x: Tensor, dropout_masks: Mapping[str, Tensor], kernels: str
 ) -> Tensor:
     """`kernels` is "stock", "fused" (wherever a kernel exists) or "auto" (wherever one is faster)."""
-    is_fast = kernels != "stock" and _fits(plan[0], x) and (kernels == "fused" or _repays_loading(plan, len(x)))
+    is_fast = (kernels == "fused" or (kernels == "auto" and _repays_loading(plan, x))) and _fits(plan[0], x)
     index = 0
     while index < len(plan):
         placed, module = plan[index], modules[plan[index].name]
@@ -83,8 +83,12 @@ def _work(conv: Placed, batch: int) -> int:
     return batch * conv.weight_count * math.prod(conv.output[:2])
 
 
-def _repays_loading(plan: Sequence[Placed], batch: int) -> bool:
-    work = sum(_work(placed, batch) for placed in plan if isinstance(placed.layer, Conv))
+def _repays_loading(plan: Sequence[Placed], x: Tensor) -> bool:
+    convolutions = [placed for placed in plan if isinstance(placed.layer, Conv)]
+    if not (convolutions and kernels_apply(x)):  # Asked first, since reading the batch size would fix it in an export.
+        return False
+    batch = len(x)
+    work = sum(_work(placed, batch) for placed in convolutions)
     if torch.is_grad_enabled():
         return work >= _TRAINING_WORK
     return work >= _PREDICTION_WORK and batch >= _PREDICTION_BATCH

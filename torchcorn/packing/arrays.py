@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from torchcorn.errors import InputError
-from torchcorn.packing.samples import Sample, Source, some_of
+from torchcorn.errors import InputError, some_of
+from torchcorn.packing.samples import Sample, Source
 
 log = logging.getLogger(__name__)
 

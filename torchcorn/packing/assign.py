@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from torchcorn.errors import InputError
+from torchcorn.errors import InputError, some_of
 from torchcorn.packing.classes import all_numbers
-from torchcorn.packing.samples import SPLITS, Sample, Source, some_of
+from torchcorn.packing.samples import SPLITS, Sample, Source
 from torchcorn.packing.split import classes_are_thin, group_keys, hold_out, merge_groups
 
 log = logging.getLogger(__name__)

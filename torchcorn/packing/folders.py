@@ -5,10 +5,10 @@ import os
 import re
 from pathlib import Path
 
-from torchcorn.errors import InputError
+from torchcorn.errors import InputError, some_of
 from torchcorn.packing.classes import order_classes, portable_name
 from torchcorn.packing.label_file import LabelOptions, label_photos, repeats_folders, tables_of_photos
-from torchcorn.packing.samples import SPLIT_SPELLINGS, Sample, Source, refuse_or_skip, some_of
+from torchcorn.packing.samples import SPLIT_SPELLINGS, Sample, Source, refuse_or_skip
 from torchcorn.records.manifest import read_manifest
 from torchcorn.records.photos import photo_files, visible_entries
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from unicodedata import normalize
 
-from torchcorn.errors import InputError
+from torchcorn.errors import InputError, some_of
 from torchcorn.packing.classes import class_value
 from torchcorn.packing.label_table import (
     MAX_LABEL_FILE_BYTES,
@@ -19,7 +19,7 @@ from torchcorn.packing.label_table import (
     read_text,
 )
 from torchcorn.packing.label_values import DecimalMark, class_names
-from torchcorn.packing.samples import SPLIT_SPELLINGS, Sample, refuse_or_skip, some_of
+from torchcorn.packing.samples import SPLIT_SPELLINGS, Sample, refuse_or_skip
 
 log = logging.getLogger(__name__)
 

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import get_args
 from unicodedata import normalize
 
-from torchcorn.errors import InputError
+from torchcorn.errors import InputError, some_of
 from torchcorn.packing.assign import assign_splits, original_splits
 from torchcorn.packing.classes import portable_name
 from torchcorn.packing.label_file import LabelOptions
 from torchcorn.packing.label_values import DecimalMark
 from torchcorn.packing.publish import check_free, staged
-from torchcorn.packing.samples import Sample, Source, refuse_or_skip, some_of
+from torchcorn.packing.samples import Sample, Source, refuse_or_skip
 from torchcorn.packing.sources import read_source
 from torchcorn.packing.split import group_keys, random_stream
 from torchcorn.packing.spool import Spooled, read_spool, write_spool

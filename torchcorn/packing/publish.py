@@ -10,8 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from torchcorn.atomic import PARTIAL_SUFFIX
-from torchcorn.errors import InputError
-from torchcorn.packing.samples import some_of
+from torchcorn.errors import InputError, some_of
 from torchcorn.records.manifest import MANIFEST_NAME, names_file, read_manifest
 
 log = logging.getLogger(__name__)

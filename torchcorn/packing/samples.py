@@ -46,8 +46,3 @@ def refuse_or_skip(heading: str, problems: Sequence[str], skip_bad: bool) -> Non
             "Nothing was written. Fix these, or go on without them: torchcorn pack --skip-bad"
         )
     log.warning("%s (%d, left out):%s", heading, len(problems), listing)
-
-
-def some_of(names: Sequence[object], limit: int = 5) -> str:
-    shown = ", ".join(map(str, names[:limit]))
-    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"

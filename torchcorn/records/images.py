@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from torchcorn.errors import InputError
+from torchcorn.errors import InputError, some_of
 from torchcorn.records.columns import SCATTERED, Columns, pixel_bytes, read_texts
 from torchcorn.records.compression import open_records
 from torchcorn.records.encoded import decode_into, problem_of, shape_problem, usual_format
@@ -20,7 +20,6 @@ from torchcorn.records.framing import Damage, RecordFile, intact_frames, place, 
 from torchcorn.records.keys import Keys, choose_keys
 from torchcorn.records.labels import numeric_labels, text_labels
 from torchcorn.records.metadata import Metadata, metadata_of
-from torchcorn.records.naming import some_of
 from torchcorn.records.options import CHANNELS, LayoutError, Options, how_to_pass, shape_text
 from torchcorn.records.photos import MAX_PIXELS, Resize, load_photo
 from torchcorn.records.raw import Shape, conventional_range, raw_layout
@@ -43,7 +42,7 @@ class ImageRecords:
     def __init__(self, paths: Sequence[Path], options: Options, verify: bool = True) -> None:
         files = list(map_in_order(open_records, paths, chunk=1))
         self._paths = [path.absolute() for path in paths]
-        self._options, self._metadata = options, metadata_of(self._paths)
+        self.options, self._metadata = options, metadata_of(self._paths)
         self.keys, self.format = _first_look(files, options, self._metadata, verify)
         self.dtype = "float32" if self.keys.image.kind == "float32" else options.dtype or "uint8"
         columns = Columns(self.keys, self.format is not None, self.dtype)
@@ -54,8 +53,8 @@ class ImageRecords:
 
         self.shape_is_assumed = False
         self.stored_shapes = self._find_shapes(columns.take("sizes"))  # one row for all records, or one for each
-        self.shape, self._resize = self._output_shape()
-        self.resize = self._resize or (self._metadata.resize if self.shape == self._metadata.shape else None)
+        self.shape, self.applied_resize = self._output_shape()
+        self.resize = self.applied_resize or (self._metadata.resize if self.shape == self._metadata.shape else None)
         self._resized: dict[int, np.ndarray] = {}
         self.labels, self.classes = self._find_labels(columns.take("labels"), list(columns.label_texts))
 
@@ -69,14 +68,14 @@ class ImageRecords:
     def is_slow(self) -> bool:
         """Whether reading is enough work to share among threads."""
         pixels = self.stored_shapes[0, 0] * float(self.stored_shapes[0, 1])
-        return self._resize is not None or (self.format is not None and pixels >= _THREADED_PIXELS)
+        return self.applied_resize is not None or (self.format is not None and pixels >= _THREADED_PIXELS)
 
     def read(self, indices: np.ndarray, threads: bool = True) -> np.ndarray:
         """These images as one NHWC array."""
         if self.shape is None:
             raise self._mixed_sizes()
         images = self._image_bytes(indices)
-        if self.format is None and self._resize is None:
+        if self.format is None and self.applied_resize is None:
             return self._raw_pixels(images, self.shape)
         pixels = np.empty((len(images), *self.shape), np.uint8)
 
@@ -103,8 +102,8 @@ class ImageRecords:
     @cached_property
     def pixel_range(self) -> tuple[float, float]:
         """The stored values of black and white."""
-        if self._options.pixel_range or self.dtype == "uint8":
-            return self._options.pixel_range or (0, 255)
+        if self.options.pixel_range or self.dtype == "uint8":
+            return self.options.pixel_range or (0, 255)
         count = max(_SAMPLE_RECORDS, _RANGE_SAMPLE_BYTES // int(self._spans[0, 1] - self._spans[0, 0]))
         sample = np.frombuffer(b"".join(self._image_bytes(self.shards.spread(count))), self.dtype)
         return conventional_range(sample, self.shards.files[0].address)
@@ -150,19 +149,19 @@ class ImageRecords:
     def _raw_pixels(self, images: list[memoryview], shape: Shape) -> np.ndarray:
         height, width, channels = shape
         values = np.frombuffer(bytearray().join(images), self.dtype)
-        if self._options.planar:
+        if self.options.planar:
             return np.ascontiguousarray(values.reshape(-1, channels, height, width).transpose(0, 2, 3, 1))
         return values.reshape(-1, height, width, channels)
 
     def _decode(self, pixels: np.ndarray, image: memoryview, index: int) -> None:
         try:
-            if self._resize is None:
+            if self.applied_resize is None:
                 decode_into(pixels, image)
             elif index in self._resized:
                 pixels[...] = self._resized[index]
             else:
                 photo = bytes(image) if self.format else _as_netpbm(image, self.stored_shapes[index])
-                pixels[...] = resized = load_photo(photo, self._resize)
+                pixels[...] = resized = load_photo(photo, self.applied_resize)
                 if len(self._resized) * (resized.nbytes + _ARRAY_OVERHEAD_BYTES) < KEPT_RESIZED_BYTES:
                     self._resized[index] = resized
         except InputError as error:
@@ -178,7 +177,7 @@ class ImageRecords:
             self._check_one_of_each(sizes[:, 2])
             self._check_one_of_each(areas.clip(areas.min(), areas.min() + 1))
             return sizes[:1] if (sizes == sizes[0]).all() else sizes
-        options, lengths = self._options, self._spans[:, 1] - self._spans[:, 0]
+        options, lengths = self.options, self._spans[:, 1] - self._spans[:, 0]
         if self.keys.image.kind != "bytes":
             options = replace(options, dtype=self.dtype)
         if options.shape is None and (shape := self._metadata.shape) and np.prod(shape) == lengths[0]:
@@ -190,7 +189,7 @@ class ImageRecords:
 
     def _output_shape(self) -> tuple[Shape | None, Resize | None]:
         """The shape that images are read at, and the resize that gives it if they are not stored so."""
-        stored, wanted, resize = self.stored_shapes, self._options.shape, self._options.resize
+        stored, wanted, resize = self.stored_shapes, self.options.shape, self.options.resize
         one_size = bool((stored[:, :2] == stored[0, :2]).all())
         shape = (int(stored[0, 0]), int(stored[0, 1]), self._channels)
         if self.format is None:
@@ -210,7 +209,7 @@ class ImageRecords:
     def _find_labels(self, stored: np.ndarray, texts: list[bytes]) -> tuple[np.ndarray | None, tuple[str, ...] | None]:
         if self.keys.label is None:
             return None, None
-        given = self._options.classes
+        given = self.options.classes
         if texts:
             self._check_one_of_each(stored)
             return text_labels(stored, texts, given, self._where)

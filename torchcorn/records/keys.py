@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torchcorn.errors import some_of
 from torchcorn.records.encoded import image_format
 from torchcorn.records.examples import Features, Values, kind_of
-from torchcorn.records.naming import some_of
 from torchcorn.records.options import LayoutError, how_to_pass
 
 logger = logging.getLogger(__name__)

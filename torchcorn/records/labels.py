@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from torchcorn.records.naming import some_of
+from torchcorn.errors import some_of
 from torchcorn.records.options import LayoutError, how_to_pass
 
 _NUMBER = re.compile(r"\s*(-?\d+(?:[.,]\d+)?)\s*%?\s*", re.A)

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from torchcorn.errors import InputError
+from torchcorn.errors import InputError, some_of
 from torchcorn.records.compression import HEAD_BYTES, starts_like_records
 from torchcorn.records.metadata import SPLITS, Metadata, is_metadata, read_metadata
-from torchcorn.records.naming import is_record_name, missing_shards, natural_order, shard_set, some_of, split_named
+from torchcorn.records.naming import is_record_name, missing_shards, natural_order, shard_set, split_named
 from torchcorn.records.photos import photo_files, visible_entries
 from torchcorn.records.remote import Remote, is_remote
 

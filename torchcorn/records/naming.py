@@ -1,7 +1,7 @@
 """What file names tell: whether a file holds records, its split, and which shards of its set are absent."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 _RECORD_SUFFIX = re.compile(r"\.(tf_?records?|records?|tfrecs?|tfr)([-._]|$)", re.I)
@@ -61,8 +61,3 @@ def missing_shards(paths: Iterable[Path]) -> list[Path]:
         absent = (index for index in range(first, first + total) if index not in present)
         missing += [pattern.with_name(f"{before}{index:0{digits}}{after}") for index in absent]
     return missing
-
-
-def some_of(names: Sequence[object], limit: int = 8) -> str:
-    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
-    return ", ".join(map(str, names[:limit])) + more

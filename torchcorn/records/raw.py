@@ -49,8 +49,8 @@ def raw_layout(
         return RawLayout(np.array([options.shape]), _type_for(options.shape, length, options, wide_type, where(0)))
 
     dtype = options.dtype or "uint8"
-    shape = _square(length, dtype)
-    other = (_square(length, wide_type), wide_type) if wide_type else _with_alpha(length, sample, options)
+    shape = square_shape(length, dtype)
+    other = (square_shape(length, wide_type), wide_type) if wide_type else _with_alpha(length, sample, options)
     if other is not None:
         _refuse_two_readings(where(0), length, shape, *other)
     if shape is None:
@@ -123,7 +123,7 @@ def _type_for(shape: Shape, length: int, options: Options, wide_type: str | None
     )
 
 
-def _square(length: int, dtype: str, channel_counts: Sequence[int] = (3, 1)) -> Shape | None:
+def square_shape(length: int, dtype: str, channel_counts: Sequence[int] = (3, 1)) -> Shape | None:
     for channels in channel_counts:
         side = math.isqrt(length // (channels * np.dtype(dtype).itemsize))
         if side and side * side * channels * np.dtype(dtype).itemsize == length:
@@ -151,7 +151,7 @@ def _plainly_wider_type(sample: np.ndarray) -> str | None:
 
 def _with_alpha(length: int, sample: np.ndarray, options: Options) -> tuple[Shape, str] | None:
     """Square RGBA has the length of square grey twice as wide. Only its opaque fourth bytes give it away."""
-    shape = _square(length, "uint8", [4])
+    shape = square_shape(length, "uint8", [4])
     if options.dtype or shape is None or len(sample) < 4 * _MIN_EVIDENCE:
         return None
     opaque = (sample.reshape(-1, 4) == 255).mean(axis=0)
@@ -176,7 +176,7 @@ def _refuse_two_readings(where: str, length: int, as_bytes: Shape | None, shape:
 
 
 def _no_shape(length: int, dtype: str | None) -> str:
-    fitting = [] if dtype else [(_square(length, name), name) for name in ("uint16", "float64", "int64")]
+    fitting = [] if dtype else [(square_shape(length, name), name) for name in ("uint16", "float64", "int64")]
     readings = " or ".join(f"{shape_text(shape)} {name}" for shape, name in fitting if shape)
     return (
         f"no shape is stored, and the image's {length:,} bytes make no square RGB or grey {dtype or 'uint8'} picture"

@@ -57,8 +57,12 @@ class Shards:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_maps": {}}
 
+    @property
+    def checksums(self) -> np.ndarray:
+        return self._rows["crc"]
+
     def fingerprint(self) -> str:
-        return hashlib.sha256(self._rows["crc"].tobytes()).hexdigest()[:16]
+        return hashlib.sha256(self.checksums.tobytes()).hexdigest()[:16]
 
     def spread(self, count: int) -> np.ndarray:
         """Up to `count` record numbers, evenly spaced from the first to the last."""

@@ -60,7 +60,7 @@ def read_numbers(data: np.ndarray, spans: Spans, kind: str, count: int) -> tuple
     """A row of `count` numbers for each record, and which records really hold that many of this kind."""
     sound = spans.tags == TAGS[kind]
     if kind == "int64" and count == 1:
-        values, ends = _varints(data, spans.starts)
+        values, ends = read_varints(data, spans.starts)
         return values[:, None], sound & (ends == spans.ends)
     stored = np.dtype("<f4" if kind == "float32" else np.uint8)  # integers under 128 take one byte each
     sound &= spans.ends - spans.starts == count * stored.itemsize
@@ -72,12 +72,12 @@ def read_numbers(data: np.ndarray, spans: Spans, kind: str, count: int) -> tuple
 
 def _field(data: np.ndarray, starts: np.ndarray, limits: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The tag of the field at each start, and the bounds of its content. The tag is 0 if it passes its limit."""
-    lengths, contents = _varints(data, starts + 1)
+    lengths, contents = read_varints(data, starts + 1)
     fits = (lengths >= 0) & (lengths <= limits - contents)
     return data.take(starts, mode="clip") * fits, contents, contents + lengths * fits
 
 
-def _varints(data: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def read_varints(data: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The number at each start, and where it ends; past the end of `data` if it never does."""
     byte = data.take(starts, mode="clip")
     values, ends, more = (byte & 0x7F).astype(np.int64), starts + 1, byte > 0x7F

@@ -45,7 +45,7 @@ def _around_image(size: int, labels: tuple[int, ...]) -> tuple[bytes, bytes]:
 
     Example{1: Features{1: repeated Entry{1: key, 2: Feature{1: BytesList{1: bytes} | 3: Int64List{1: packed}}}}}
     """
-    label_feature = _field(3, _field(1, b"".join(map(_varint, labels))))
+    label_feature = _field(3, _field(1, b"".join(map(encode_varint, labels))))
     tail = _field(1, _field(1, b"label") + _field(2, label_feature))
     image_feature = _field(1, _field(1, b"", more=size), more=size)
     image_entry = _field(1, _field(1, b"img_raw") + _field(2, image_feature, more=size), more=size)
@@ -54,10 +54,10 @@ def _around_image(size: int, labels: tuple[int, ...]) -> tuple[bytes, bytes]:
 
 def _field(number: int, content: bytes, more: int = 0) -> bytes:
     """A length-delimited field whose content goes on for `more` bytes."""
-    return bytes([number << 3 | 2]) + _varint(len(content) + more) + content
+    return bytes([number << 3 | 2]) + encode_varint(len(content) + more) + content
 
 
-def _varint(value: int) -> bytes:
+def encode_varint(value: int) -> bytes:
     value &= 2**64 - 1
     digits = bytearray()
     while value > 0x7F:

@@ -1,5 +1,6 @@
 """What a run trains on: the data opened and split, and the model that fits it."""
 
+import glob
 import logging
 import platform
 from dataclasses import dataclass
@@ -21,9 +22,10 @@ from torchcorn.data.sources import (
     with_packed_group,
     without_layout,
 )
-from torchcorn.errors import InputError
+from torchcorn.errors import InputError, some_of
 from torchcorn.recipe.settings import Recipe
 from torchcorn.records.locate import find_splits, holds_records
+from torchcorn.records.naming import split_named
 from torchcorn.records.photos import Resize
 from torchcorn.runs.card import ModelCard, RunInfo, TrainingData
 from torchcorn.training.team import ALONE, Team
@@ -51,6 +53,7 @@ def prepare_job(
     splits = find_splits(source)
     if "train" not in splits:
         raise InputError(f"{data} has no training split, only: {', '.join(splits)}. Name a record file to train on it.")
+    _refuse_mixed_splits(data, splits["train"])
     dataset = open_records(source, "train", settings, resize)
     card = card or _card_for(recipe, dataset)
 
@@ -81,6 +84,14 @@ def prepare_job(
         versions={"torchcorn": __version__, "torch": str(torch.__version__), "python": platform.python_version()},
     )
     return Job(info, train, validation, others.get("test"))
+
+
+def _refuse_mixed_splits(data: DataSource, files: list[Path]) -> None:
+    """A glob such as *.tfrecords is read as one set, which would train on the test records."""
+    splits = {path.name: split_named([path.name]) for path in files}
+    held_out = [name for name, split in splits.items() if split not in ("train", None)]
+    if held_out and "train" in splits.values() and glob.has_magic(str(data)):
+        raise InputError(f"{data} matches training records and also {some_of(held_out)}. Give their folder instead.")
 
 
 def _card_for(recipe: Recipe, dataset: TFRecordDataset) -> ModelCard:

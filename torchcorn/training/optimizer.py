@@ -11,6 +11,32 @@ from torchcorn.model.network import Network
 from torchcorn.recipe.settings import Optimizer, Schedule
 
 
+class LeanSGD(torch.optim.SGD):
+    """Stock SGD's fused kernel without its hooks and sorting of tensors, a fifth of a small network's step.
+
+    Call `step` under `torch.no_grad()`.
+    """
+
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+            torch._fused_sgd_(
+                parameters,
+                [parameter.grad for parameter in parameters],
+                [self._momentum_buffer(parameter) for parameter in parameters] if group["momentum"] else [],
+                **{key: group[key] for key in ("lr", "weight_decay", "momentum", "dampening", "nesterov", "maximize")},
+                is_first_step=False,
+            )
+
+    step.hooked = True  # type: ignore[attr-defined]  # torch adds its hooks to any `step` without this mark.
+
+    def _momentum_buffer(self, parameter: torch.Tensor) -> torch.Tensor:
+        slots = self.state[parameter]
+        if "momentum_buffer" not in slots:
+            slots["momentum_buffer"] = torch.zeros_like(parameter)
+        return slots["momentum_buffer"]
+
+
 def make_optimizer(network: Network, settings: Optimizer) -> torch.optim.Optimizer:
     # The gradient of rate * sum(w**2) / 2 is rate * w, which is what `weight_decay` adds, at no extra pass.
     rates = dict(network.l2_weights())
@@ -21,7 +47,7 @@ def make_optimizer(network: Network, settings: Optimizer) -> torch.optim.Optimiz
     if settings.type == "adam":
         return torch.optim.Adam(groups, settings.learning_rate, (settings.beta1, settings.beta2), fused=True)
     nesterov = settings.nesterov and settings.momentum > 0
-    return torch.optim.SGD(groups, settings.learning_rate, settings.momentum, nesterov=nesterov, fused=True)
+    return LeanSGD(groups, settings.learning_rate, settings.momentum, nesterov=nesterov)
 
 
 def rate_factor(schedule: Schedule, steps_done: int) -> float:

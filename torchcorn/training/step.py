@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -23,8 +24,9 @@ def train_step(state: TrainState, batch: Batch, team: Team = ALONE) -> Tensor:
     loss = data_loss(state, outputs.to(state.dtype), batch)
     loss.backward()
     with torch.no_grad():
-        loss = team.combine(state.network, loss.detach(), len(batch.targets) / batch.global_size)
-        loss += l2_penalty(state.network.l2_weights())
+        loss = team.combine(state.network, loss.detach(), outputs.shape[0] / batch.global_size)
+        if penalised := state.network.l2_weights():
+            loss += l2_penalty(penalised)
         apply_gradients(state)
     return loss
 
@@ -32,19 +34,16 @@ def train_step(state: TrainState, batch: Batch, team: Team = ALONE) -> Tensor:
 def data_loss(state: TrainState, outputs: Tensor, batch: Batch) -> Tensor:
     """This rank's part of the loss: the parts of all ranks add up to the global batch's."""
     settings, card = state.info.recipe.loss, state.info.card
+    divisor = batch.global_size if settings.reduction == "mean" else 1
     if card.task == "regression":
-        errors = outputs[:, 0] - (batch.targets.to(state.dtype) - card.value_mean) / card.value_std
-        total = errors.square().sum() if settings.error == "squared" else errors.abs().sum()
-    elif batch.weights is None:
-        total = functional.cross_entropy(
-            outputs, batch.targets, reduction="sum", label_smoothing=settings.label_smoothing
-        )
-    else:
-        losses = functional.cross_entropy(
-            outputs, batch.targets, reduction="none", label_smoothing=settings.label_smoothing
-        )
-        total = (losses * batch.weights.to(state.dtype)).sum()
-    return total if settings.reduction == "sum" else total / batch.global_size
+        errors = outputs[:, 0] - (batch.targets - card.value_mean) / card.value_std
+        return (errors.square() if settings.error == "squared" else errors.abs()).sum() / divisor
+    cross_entropy = partial(functional.cross_entropy, outputs, batch.targets, label_smoothing=settings.label_smoothing)
+    if batch.weights is not None:
+        return (cross_entropy(reduction="none") * batch.weights).sum() / divisor
+    if batch.global_size == outputs.shape[0]:  # One operation fewer, which a small network feels.
+        return cross_entropy(reduction=settings.reduction)
+    return cross_entropy(reduction="sum") / divisor
 
 
 def apply_gradients(state: TrainState) -> None:

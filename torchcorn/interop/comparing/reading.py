@@ -17,7 +17,7 @@ def check_reading(datasets: list[TFRecordDataset], readers: list[Child]) -> list
     wrong: dict[str, list[str]] = {reader.name: [] for reader in readers}
     compared = 0
     for dataset in datasets:
-        records = dataset._records
+        records = dataset.records
         assert records.keys.label is not None
         numbers = records.shards.spread(MOST_RECORDS).tolist()
         digests, channels = zip(*_stored_pixels(records, numbers), strict=True)
@@ -50,8 +50,8 @@ def check_reading(datasets: list[TFRecordDataset], readers: list[Child]) -> list
 
 def _stored_pixels(records: ImageRecords, numbers: list[int]) -> list[tuple[str, int]]:
     """Each image's digest and channels, at its stored size: the other readers know nothing of our resizing."""
-    options = records._options
-    if records._resize is not None:
+    options = records.options
+    if records.applied_resize is not None:
         paths = [file.path for file in records.shards.files]
         label = records.keys.label.name if records.keys.label else None
         stored = replace(options, resize=None, shape=None, image_key=records.keys.image.name, label_key=label)

@@ -1,1 +1,0 @@
-from tests.records.reading import cache  # noqa: F401

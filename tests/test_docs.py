@@ -1,0 +1,89 @@
+"""The manual's examples run as written, and its links and keys are real."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import msgspec
+import pytest
+
+import torchcorn
+from tests.helpers import make_photos
+from torchcorn.recipe.files import load_recipe
+from torchcorn.recipe.layers import Layer
+from torchcorn.recipe.settings import Recipe
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+SHORT = ["--set", "train.steps=2", "--set", "data.size=16"]
+
+
+def blocks(page, language):
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE
+    )
+
+
+def run_commands(cli, text):
+    """Run each `torchcorn` line, with training cut short."""
+    lines = [shlex.split(line.partition(" > ")[0], comments=True) for line in text.splitlines()]
+    commands = [words[1:] for words in lines if words[:1] == ["torchcorn"]]
+    assert commands
+    for words in commands:
+        cli(*words, *(SHORT if words[0] == "train" else []))
+
+
+@pytest.fixture
+def desk(colour_photos, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(colour_photos, "photos")
+    make_photos(Path("new-photos"), count=1, seed=1)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("page", ["docs/python.md", "docs/deployment.md"])
+def test_python_examples(desk, colour_run, page):
+    torchcorn.export(shutil.copytree(colour_run, "runs/corn"), "model.pt")
+    assert len(examples := blocks(page, "python")) >= 2
+    exec("\n".join(examples), {"__name__": "example"})
+
+
+def test_the_readmes_examples(cli, desk, golden):
+    shutil.copytree(golden, "old")
+    make_photos(Path("samples"), ("11.8", "13", "14.8"))
+    # tests/interop runs `compare`, which takes a minute on this network.
+    run_commands(cli, re.sub(r"torchcorn (compare|demo).*", "", "\n".join(blocks("README.md", "sh"))))
+    torchcorn.pack("photos", "records", size=16)
+    exec("\n".join(blocks("README.md", "python")), {})
+
+
+def test_the_command_pages_examples(cli, desk):
+    run_commands(cli, "\n".join(blocks("docs/commands.md", "sh") + blocks("docs/deployment.md", "sh")))
+
+
+def test_the_migration_guides_examples(cli, desk, golden):
+    shutil.copytree(golden, "old/checkpoints")
+    for split in ("train", "test"):
+        shutil.copy(golden / "train.tfrecords", f"old/{split}.tfrecords")
+    for line in "".join(blocks("docs/migrating.md", "sh")[:3]).replace("=500", "=12").splitlines():
+        cli(*shlex.split(line)[1:])
+    assert Path("back/model-12.index").is_file()
+
+
+def test_every_recipe_key_is_documented(tmp_path):
+    page = (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8")
+    structs = [field.type for field in msgspec.structs.fields(Recipe)[1:]] + list(Layer.__args__)
+    assert not [key for struct in structs for key in struct.__struct_fields__ if f"`{key}`" not in page]
+    (tmp_path / "example.toml").write_text(blocks("docs/recipes.md", "toml")[0])
+    assert load_recipe(tmp_path / "example.toml").model.layers
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
