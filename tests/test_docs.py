@@ -20,9 +20,7 @@ SHORT = ["--set", "train.steps=2", "--set", "data.size=16"]
 
 
 def blocks(page, language):
-    return re.findall(
-        rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE
-    )
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.S | re.M)
 
 
 def run_commands(cli, text):
@@ -45,7 +43,8 @@ def desk(colour_photos, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", ["docs/python.md", "docs/deployment.md"])
 def test_python_examples(desk, colour_run, page):
     torchcorn.export(shutil.copytree(colour_run, "runs/corn"), "model.pt")
-    assert len(examples := blocks(page, "python")) >= 2
+    examples = blocks(page, "python")
+    assert len(examples) >= 2
     exec("\n".join(examples), {"__name__": "example"})
 
 

@@ -18,7 +18,9 @@ from torchcorn.training.optimizer import make_scheduler
 
 def bare_records(path, labels):
     """The original's records: no manifest, no shape and no names. Brightness gives the label away."""
-    write_records(path, (encode_example(bytes([60 * abs(label) % 256]) * 768, label) for label in labels))
+    noise = np.random.default_rng(0).integers(20, size=(len(labels), 768))
+    images = (noise + 60 * np.array(labels)[:, None]).astype(np.uint8)
+    write_records(path, map(encode_example, map(bytes, images), labels))
     return path
 
 

@@ -96,9 +96,12 @@ def split_off_validation(samples: Samples, settings: Data) -> tuple[Samples, Sam
             )
     elif settings.validation:
         held = hold_out(samples.targets, settings.validation, settings.split_seed, _groups(samples, settings))
+        if held.mean() > 2 * settings.validation:
+            logger.info("There are too few samples to spare a validation split, so all of them are trained on.")
+            return samples, None
     else:
         return samples, None
-    return (samples.subset(~held), samples.subset(held)) if 0 < held.sum() < len(held) else (samples, None)
+    return (samples.subset(~held), samples.subset(held)) if held.any() else (samples, None)
 
 
 def _groups(samples: Samples, settings: Data) -> np.ndarray:
