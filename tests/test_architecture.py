@@ -11,7 +11,7 @@ PACKAGE = Path(torchcorn.__file__).parent
 
 # A folder imports only from the rows above it. docs/architecture.md gives each one's job.
 ROWS = [
-    ["errors", "atomic", "terminal"],
+    ["errors", "atomic", "terminal", "spelling"],
     ["recipe", "records"],
     ["packing", "runs", "demo"],
     ["data", "kernels"],

@@ -120,7 +120,7 @@ def test_a_name_must_fit_one_photo(tmp_path):
 
 def test_two_possible_label_files_are_named(flat):
     (flat / "old.csv").write_text("a,1\nb 1,2\nc,3")
-    with pytest.raises(InputError, match=r"labels.csv, .*old.csv. Choose one"):
+    with pytest.raises(InputError, match=r"labels.csv, .*old.csv. Choose with"):
         labels(flat, "a,4\nb 1,5\nc,6")
 
 

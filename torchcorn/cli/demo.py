@@ -3,9 +3,10 @@ from pathlib import Path
 
 import click
 
-from torchcorn.cli.output import json_option, print_json, print_line, shell_word
+from torchcorn.cli.output import json_option, print_json, print_line
 from torchcorn.cli.predict import print_predictions
 from torchcorn.errors import InputError
+from torchcorn.spelling import shell_word
 
 logger = logging.getLogger(__name__)
 

@@ -9,6 +9,7 @@ import click
 
 from torchcorn import __version__
 from torchcorn.errors import CheckFailed, InputError, Interrupted
+from torchcorn.spelling import recipe_keys
 from torchcorn.terminal import printable
 
 # Each command is `command` in the module of its name, which imports heavy libraries only when it runs.
@@ -24,12 +25,28 @@ class _StderrHandler(logging.Handler):
         print(printable(record.getMessage(), keep="\n"), file=sys.stderr, flush=True)
 
 
+def _in_words(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename2 or error.filename}: {error.strerror}."
+    return str(error)
+
+
 class _Program(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return COMMANDS
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return import_module(f"torchcorn.cli.{cmd_name.replace('-', '_')}").command if cmd_name in COMMANDS else None
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if "" in rest:  # It would stand for the current folder, or for the default.
+            raise click.UsageError("An argument is empty. Is a shell variable not set?", ctx)
+        if command and any("--set" in parameter.opts for parameter in command.params):
+            ctx.with_resource(recipe_keys())
+        return name, command, rest
 
     def invoke(self, ctx: click.Context) -> Any:
         logger = logging.getLogger("torchcorn")
@@ -45,7 +62,7 @@ class _Program(click.Group):
             logger.warning("%s", stop)
             ctx.exit(128 + stop.signal_number)
         except (InputError, CheckFailed, OSError) as error:
-            logger.error("Error: %s", error)
+            logger.error("Error: %s", _in_words(error))
             ctx.exit(1 if isinstance(error, CheckFailed) else 2)
         finally:
             logger.removeHandler(handler)

@@ -1,8 +1,5 @@
 """Results on stdout, as a table or JSON."""
 
-import os
-import shlex
-import subprocess
 from collections.abc import Iterable, Sequence
 
 import click
@@ -15,11 +12,6 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the re
 
 def print_line(text: str) -> None:
     click.echo(printable(text))
-
-
-def shell_word(word: object) -> str:
-    """Quoted, where need be, for a command that the user may paste."""
-    return subprocess.list2cmdline([str(word)]) if os.name == "nt" else shlex.quote(str(word))
 
 
 def print_json(result: object, one_line: bool = False) -> None:

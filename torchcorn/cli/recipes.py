@@ -13,6 +13,7 @@ def command(name: str | None, as_json: bool) -> None:
     if name and as_json:
         print_json(load_recipe(name))
     elif name:
+        load_recipe(name)  # A file that is no recipe is refused.
         click.echo(recipe_text(name), nl=False)
     else:
         purposes = {name: recipe_text(name).splitlines()[0].removeprefix("# ") for name in bundled_recipes()}

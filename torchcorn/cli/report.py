@@ -1,5 +1,6 @@
 import click
 
+from torchcorn.cli.options import set_option
 from torchcorn.cli.output import json_option, print_json, print_line
 
 
@@ -7,15 +8,18 @@ from torchcorn.cli.output import json_option, print_json, print_line
 @click.argument("runs", nargs=-1, required=True, metavar="RUN...")
 @click.option("--out", metavar="PAGE.html", help="Default: report.html in the first run.")
 @click.option("--data", metavar="DATA", help="Score this instead of each run's own test split.")
+@set_option
 @json_option
-def command(runs: tuple[str, ...], out: str | None, data: str | None, as_json: bool) -> None:
+def command(
+    runs: tuple[str, ...], out: str | None, data: str | None, overrides: tuple[str, ...], as_json: bool
+) -> None:
     """Write one offline page: curves, scores, the worst mistakes and the recipe of each RUN.
 
-    A RUN may also be the folder that `compare --out` wrote.
+    A RUN may also be the folder that `compare --out` wrote. --set takes data.* keys, as for `evaluate`.
     """
     from torchcorn.reporting.page import report
 
-    path = report(runs, out, data)
+    path = report(runs, out, data, overrides)
     if as_json:
         print_json({"path": path})
     else:

@@ -4,7 +4,8 @@ import os
 import click
 
 from torchcorn.cli.options import data_option, device_option, set_option
-from torchcorn.cli.output import json_option, print_json, print_line, shell_word
+from torchcorn.cli.output import json_option, print_json, print_line
+from torchcorn.spelling import shell_word
 
 logger = logging.getLogger(__name__)
 

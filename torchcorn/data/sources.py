@@ -19,6 +19,7 @@ from torchcorn.recipe.layers import pair
 from torchcorn.recipe.settings import Data
 from torchcorn.records.manifest import read_manifest
 from torchcorn.records.photos import Resize
+from torchcorn.spelling import recipe_keys
 
 logger = logging.getLogger(__name__)
 
@@ -32,11 +33,14 @@ def recipe_resize(settings: Data) -> Resize:
 
 def packed_name(source: DataSource, settings: Data, resize: Resize) -> str:
     """Changes whenever packing this source with these settings might give other records."""
+    if settings.labels and not Path(settings.labels).is_file():
+        raise InputError(f"data.labels is {settings.labels}, and there is no such file.")
     label_file = Path(settings.labels).read_bytes() if settings.labels else b""
     text = msgspec.json.encode([source_stamp(Path(source)), settings, resize, label_file])
     return hashlib.sha256(text).hexdigest()[:PACKED_NAME_LENGTH]
 
 
+@recipe_keys()
 def pack_once(source: DataSource, settings: Data, parent: Path, resize: Resize) -> Path:
     """Pack into a folder under `parent`, unless it is there already."""
     folder = parent / packed_name(source, settings, resize)
@@ -57,6 +61,7 @@ def pack_once(source: DataSource, settings: Data, parent: Path, resize: Resize) 
     return folder
 
 
+@recipe_keys()
 def open_records(source: DataSource, split: str | None, settings: Data, resize: Resize) -> TFRecordDataset:
     dataset = TFRecordDataset(
         source,

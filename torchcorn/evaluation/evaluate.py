@@ -73,6 +73,8 @@ def held_out_samples(
     overrides = list(overrides)
     if others := [override for override in overrides if not override.strip().startswith("data.")]:
         raise InputError(f"Only data.* keys can be set when evaluating, not {others[0]}.")
+    if not _is_training_source(model, data):
+        overrides.insert(0, "data.labels=")  # It would label other photos of the same names, such as IMG_0001.jpg.
     settings = load_recipe(model.info.recipe, overrides).data
     return open_test_set(data, model.info, settings, run_of(run).packed_folder)
 
@@ -87,6 +89,10 @@ def scores_of(model: Model, outputs: np.ndarray, samples: Samples) -> Scores:
     if answer is not None and np.ptp(samples.targets) > 0:
         logger.warning("The model gives one answer, %s, for every image.", answer)
     return {"step": model.step, "weights": model.weights, **score(model.info.card, outputs, samples.targets)}
+
+
+def _is_training_source(model: Model, data: DataSource) -> bool:
+    return model.info.data is not None and Path(data).resolve() == Path(model.info.data.source).resolve()
 
 
 def _new_checkpoints(run: Run) -> Iterator[Path]:

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from torchcorn.data.samples import Samples, image_shape, samples_for
 from torchcorn.data.sources import DataSource, open_records, pack_once, packed_name, without_layout
 from torchcorn.errors import InputError
 from torchcorn.evaluation.outputs import batch_size_for
+from torchcorn.packing.split import group_keys
 from torchcorn.recipe.settings import Data
 from torchcorn.records.locate import find_splits, holds_records
 from torchcorn.records.manifest import read_manifest
@@ -74,7 +75,27 @@ def _unseen(samples: Samples, info: RunInfo, packed_folder: Path) -> Samples:
         return samples
     if not is_new.all():
         logger.info("Left out %s photos that were used in training.", f"{np.count_nonzero(~is_new):,}")
+    manifest = read_manifest(Path(source)) if info.data.packed else None
+    is_new = _without_other_shots(is_new, samples.dataset.names, manifest.group if manifest else info.recipe.data.group)
+    if not is_new.any():
+        raise InputError("All of these photos show samples that the model was trained on. Give photos of others.")
     return samples.subset(is_new)
+
+
+def _without_other_shots(is_new: np.ndarray, names: Sequence[str] | None, group: str | None) -> np.ndarray:
+    """A further shot of a sample that was trained on is not new. A namesake without such a twin may well be."""
+    if group is None or names is None:
+        return is_new
+    try:
+        keys = np.array(group_keys(names, group))
+    except InputError:  # These photos are named in another way.
+        return is_new
+    is_twin = is_new & np.isin(keys, keys[~is_new])
+    if is_twin.any():
+        logger.info(
+            "Left out %s further shots of samples that were used in training.", f"{np.count_nonzero(is_twin):,}"
+        )
+    return is_new & ~is_twin
 
 
 def _digests(dataset: TFRecordDataset) -> Iterator[bytes]:

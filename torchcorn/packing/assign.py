@@ -12,6 +12,7 @@ from torchcorn.errors import InputError, some_of
 from torchcorn.packing.classes import all_numbers
 from torchcorn.packing.samples import SPLITS, Sample, Source
 from torchcorn.packing.split import classes_are_thin, group_keys, hold_out, merge_groups
+from torchcorn.spelling import option
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ def assign_splits(
             log.info("Most values have few photos or groups, so the split is spread over them. That suits regression.")
         if not held.any():
             raise InputError(
-                f"There are too few photos{' or groups' * bool(keys)} for a {name} split. Pass --{name} 0."
+                f"There are too few photos{' or groups' * bool(keys)} for a {name} split. Pass {option(name, 0)}."
             )
         splits[rows[held]] = name
     return {name: np.flatnonzero(splits == name) for name in SPLITS if name in splits}
@@ -109,4 +110,4 @@ def _check_classes_are_tested(source: Source, untested: set[int], group: str | N
     if source.from_label_file and all_numbers(source.classes):  # rare values are usual among measurements
         log.warning("%s They go to training.", problem)
     else:
-        raise InputError(f"{problem} Add photos, remove the class, or pass --test 0.")
+        raise InputError(f"{problem} Add photos, remove the class, or pass {option('test', 0)}.")

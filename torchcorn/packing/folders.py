@@ -11,6 +11,7 @@ from torchcorn.packing.label_file import LabelOptions, label_photos, repeats_fol
 from torchcorn.packing.samples import SPLIT_SPELLINGS, Sample, Source, refuse_or_skip
 from torchcorn.records.manifest import read_manifest
 from torchcorn.records.photos import photo_files, visible_entries
+from torchcorn.spelling import option
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,8 @@ def read_folder(root: Path, out: Path, options: LabelOptions, skip_bad: bool) ->
         labelled = label_photos(root, label_files, samples, options, skip_bad)
         return Source(labelled, order_classes(sample.class_name for sample in labelled), from_label_file=True)
     if options.column or options.decimal:
-        raise InputError("--label-column and --decimal describe a label file; name it with --labels.")
+        given = option("label_column", options.column) if options.column else option("decimal", options.decimal)
+        raise InputError(f"{given} describes a label file, and {root} has none. Pass {option('labels', 'FILE')}.")
     if not in_classes:
         raise InputError(_why_no_labels(root))
 
@@ -87,7 +89,8 @@ def _check_no_other_labels(root: Path, photos: list[Sample]) -> None:
     for file in tables_of_photos([file for file in label_candidates(root) if _LABEL_NAME.search(file.stem)], photos):
         if not repeats_folders(file, photos):
             raise InputError(
-                f"Both the folders and {file} could give the labels. Pass the file as --labels, or move it away."
+                f"Both the folders and {file} could give the labels. "
+                f"Pass {option('labels', file)}, or move the file away."
             )
 
 
@@ -118,5 +121,8 @@ def _why_no_labels(root: Path) -> str:
     if sheets := _files_ending(root, _SPREADSHEET_SUFFIXES):
         return f"{problem} Save {sheets[0].name} as CSV UTF-8."
     if tables := label_candidates(root):
-        return f"{problem} If {tables[0].name} is meant as one, pass it as --labels to see what is wrong."
-    return f"{problem} Sort them into one folder for each class, or pass --labels with a CSV of file names and labels."
+        return f"{problem} If {tables[0].name} is meant as one, {option('labels', tables[0])} shows what is wrong."
+    return (
+        f"{problem} Sort them into one folder for each class, "
+        f"or pass a CSV of file names and labels as {option('labels', 'FILE')}."
+    )

@@ -20,6 +20,7 @@ from torchcorn.packing.label_table import (
 )
 from torchcorn.packing.label_values import DecimalMark, class_names
 from torchcorn.packing.samples import SPLIT_SPELLINGS, Sample, refuse_or_skip
+from torchcorn.spelling import option
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +79,9 @@ def label_photos(
     """The photos with their labels, from one file, or from one for each split such as train.txt and test.txt."""
     splits = [_split_of(file, root) for file in files]
     if len(files) > 1 and (None in splits or len(set(splits)) < len(splits)):
-        raise InputError(f"Several files could hold the labels: {some_of(files)}. Choose one with --labels.")
+        raise InputError(
+            f"Several files could hold the labels: {some_of(files)}. Choose with {option('labels', 'FILE')}."
+        )
     labelled: dict[str, Sample] = {}
     problems: list[str] = []
     mentioned: set[str] = set()
@@ -160,7 +163,7 @@ def _label_column(table: Table, candidates: list[int], wanted: str | None) -> in
         chosen = [i for i in candidates if headings[i].casefold() == normalize("NFKC", wanted).strip().casefold()]
         chosen = chosen or [i for i in candidates if wanted == str(i + 1)]
         if len(chosen) != 1:
-            raise InputError(f"{place}: --label-column {wanted} does not pick one of the columns ({listing}).")
+            raise InputError(f"{place}: {option('label_column', wanted)} does not pick one of the columns ({listing}).")
         return chosen[0]
 
     def counts_rows(column: int) -> bool:
@@ -173,10 +176,12 @@ def _label_column(table: Table, candidates: list[int], wanted: str | None) -> in
         candidates = named or [i for i in candidates if i not in counters and not _ASIDE_HEADING.fullmatch(headings[i])]
     if len(candidates) != 1:
         raise InputError(
-            f"{place}: which column holds the labels ({listing})? Choose with torchcorn pack --label-column."
+            f"{place}: which column holds the labels ({listing})? Choose with {option('label_column', 'N')}."
         )
     promised = table.header and any(map(_LABEL_HEADING.fullmatch, table.header.cells))
     if promised and not _LABEL_HEADING.fullmatch(headings[candidates[0]]):
-        raise InputError(f"{place}: the column headed as the labels is empty. Pass --label-column ({listing}).")
+        raise InputError(
+            f"{place}: the column headed as the labels is empty. Pass {option('label_column', 'N')} ({listing})."
+        )
     log.info("Labels come from %s, column %s.", table.path, headings[candidates[0]] or candidates[0] + 1)
     return candidates[0]

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from torchcorn.errors import InputError
 from torchcorn.packing.classes import portable_name
+from torchcorn.spelling import option
 
 DecimalMark = Literal["point", "comma"]
 
@@ -73,7 +74,7 @@ def _number_names(
         if own_mark is None and mark is None:
             raise InputError(
                 f"{path}, line {line}: {number.digits} may have a decimal mark or a thousands separator. "
-                "Say which mark is decimal: torchcorn pack --decimal point (or comma)."
+                f"Say which mark is decimal: {option('decimal', 'point')} (or comma)."
             )
         used = mark if own_mark is None else own_mark
         digits = "".join("." if sign == used else sign for sign in number.digits if sign.isdigit() or sign == used)

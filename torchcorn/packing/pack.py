@@ -15,6 +15,7 @@ from torchcorn.packing.label_file import LabelOptions
 from torchcorn.packing.label_values import DecimalMark
 from torchcorn.packing.publish import check_free, staged
 from torchcorn.packing.samples import Sample, Source, refuse_or_skip
+from torchcorn.packing.shots import shot_group
 from torchcorn.packing.sources import read_source
 from torchcorn.packing.split import group_keys, random_stream
 from torchcorn.packing.spool import Spooled, read_spool, write_spool
@@ -22,6 +23,7 @@ from torchcorn.records.manifest import MANIFEST_NAME, Encoding, Manifest, Split,
 from torchcorn.records.photos import Filter, Fit, Resize
 from torchcorn.records.threads import map_in_order
 from torchcorn.records.writing import encode_example, write_records
+from torchcorn.spelling import option
 from torchcorn.terminal import progress
 
 PHOTO_SHAPE = (128, 128, 3)
@@ -90,6 +92,7 @@ def pack(
         if original:
             members = original_splits(found, Path(source), test)
         else:
+            group = group if group is not None else shot_group(found, announce=bool(test or validation))
             members = assign_splits(found, [entry.digest for entry in entries], test, validation, seed, group)
             if found.shape is None:  # readers that shuffle through a buffer need the classes mixed already
                 members = {name: random_stream(seed + 1).permutation(rows) for name, rows in members.items()}
@@ -132,11 +135,13 @@ def _check_source(found: Source, source: str | Path, test: float, group: str | N
     if test and len(found.classes) == 1:
         raise InputError(
             f"{source} has only one class, {found.classes[0]}. Give the folder that holds the class folders, "
-            "or pass --test 0 to pack it as it is."
+            f"or pass {option('test', 0)} to pack it as it is."
         )
     if group is not None:
         if found.shape:
-            raise InputError(f"--group goes by the names of photos, and the images in {source} have none.")
+            raise InputError(
+                f"{option('group', group)} goes by the names of photos, and the images in {source} have none."
+            )
         group_keys((sample.name for sample in found.samples), group)
 
 
@@ -148,7 +153,7 @@ def _check_spelling(found: Source) -> None:
         if first is not sample:
             raise InputError(
                 f"The label file has both {first.class_name} (for {first.name}) and {name} (for {sample.name}). "
-                "Spell them alike or, if they are two classes, list the classes with --classes."
+                "Spell them alike or, if they are two classes, pack them with `torchcorn pack --classes`."
             )
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchcorn.errors import InputError
+from torchcorn.spelling import option
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,6 @@ def refuse_or_skip(heading: str, problems: Sequence[str], skip_bad: bool) -> Non
     if not skip_bad:
         raise InputError(
             f"{heading} ({len(problems)}):{listing}\n"
-            "Nothing was written. Fix these, or go on without them: torchcorn pack --skip-bad"
+            f"Nothing was written. Fix these, or go on without them: {option('skip_bad')}"
         )
     log.warning("%s (%d, left out):%s", heading, len(problems), listing)

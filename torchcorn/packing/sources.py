@@ -9,6 +9,7 @@ from torchcorn.packing.folders import label_candidates, named_photos, read_folde
 from torchcorn.packing.label_file import LabelOptions
 from torchcorn.packing.samples import Source
 from torchcorn.records.manifest import MANIFEST_VERSION, read_manifest
+from torchcorn.spelling import option
 
 
 def read_source(source: str | Path, out: Path, labels: LabelOptions, skip_bad: bool) -> Source:
@@ -52,6 +53,7 @@ def _existing_folder(path: Path) -> Path:
         raise InputError(f"{path} does not exist. Give a folder, or one of the names mnist, fashion-mnist and cifar10.")
     if not path.is_dir():
         raise InputError(
-            f"{path} is a file. Give the folder of photos: unpack an archive first, and pass a label file as --labels."
+            f"{path} is a file. Give the folder of photos: unpack an archive first, "
+            f"and pass a label file as {option('labels', 'FILE')}."
         )
     return path

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 import numpy as np
 
 from torchcorn.errors import InputError
+from torchcorn.spelling import option
 
 MANY_CLASSES = 20  # beyond this, thinly filled classes are taken for points on a scale
 
@@ -48,7 +49,7 @@ def group_keys(names: Iterable[str], pattern: str) -> list[str]:
     try:
         expression = re.compile(pattern)
     except re.error as error:
-        raise InputError(f"--group {pattern} is not a regular expression: {error}.") from error
+        raise InputError(f"{option('group', pattern)} is not a regular expression: {error}.") from error
     whole_path = "/" in re.sub(r"\[\^.*?\]", "", pattern)
     keys = []
     for name in names:
@@ -56,7 +57,7 @@ def group_keys(names: Iterable[str], pattern: str) -> list[str]:
         parts = [part for part in match.groups() or [match[0]] if part] if match else []
         if not parts:
             raise InputError(
-                f"--group {pattern} finds nothing in {name}. It must find the sample in every name, "
+                f"{option('group', pattern)} finds nothing in {name}. It must find the sample in every name, "
                 "as ^[^_]+ finds a10 in a10_3.jpg."
             )
         keys.append("/".join(parts))

@@ -9,6 +9,7 @@ import numpy as np
 
 from torchcorn.errors import InputError
 from torchcorn.records.photos import MAX_PIXELS, Resize
+from torchcorn.spelling import option, uses_recipe_keys
 
 CHANNELS = (1, 3, 4)
 DTYPES = ("uint8", "uint16", "int16", "int32", "int64", "float16", "float32", "float64")
@@ -54,11 +55,13 @@ def checked_options(
 
 
 def how_to_pass(**values: object) -> str:
-    """The same options as Python keywords, as recipe keys and as flags of `inspect`."""
+    """The options as recipe keys where a recipe is in use; else also as Python keywords and flags of `inspect`."""
 
     def typed(value: object, brackets: str = "{}", comma: str = ",") -> str:
         return brackets.format(comma.join(map(str, value))) if isinstance(value, tuple) else str(value)
 
+    if uses_recipe_keys():
+        return " ".join(option(name, typed(value, "[{}]")) for name, value in values.items())
     keywords = ", ".join(
         f"{name}={typed(value, '({})', ', ') if isinstance(value, tuple) else repr(value)}"
         for name, value in values.items()

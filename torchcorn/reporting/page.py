@@ -19,10 +19,16 @@ from torchcorn.reporting.run_section import run_section
 PathLike = str | os.PathLike[str]
 
 
-def report(runs: PathLike | Iterable[PathLike], out: PathLike | None = None, data: DataSource | None = None) -> Path:
+def report(
+    runs: PathLike | Iterable[PathLike],
+    out: PathLike | None = None,
+    data: DataSource | None = None,
+    overrides: Iterable[str] = (),
+) -> Path:
     """Write the page for run folders, or for `compare`'s output, and return its path.
 
     It goes to `out`, or to report.html in the first folder. `data` is scored in place of each run's own test split.
+    `overrides` are `data.*` keys, as for `evaluate`.
     """
     paths = [Path(run) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
     if not paths:
@@ -31,7 +37,8 @@ def report(runs: PathLike | Iterable[PathLike], out: PathLike | None = None, dat
     if target.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"The report is a web page, so its name should end in .html, unlike {target}.")
     files = [path / "comparison.json" if (path / "comparison.json").is_file() else path for path in paths]
-    sections = [run_section(path, data) for path in files if path.suffix != ".json"]
+    overrides = list(overrides)
+    sections = [run_section(path, data, overrides) for path in files if path.suffix != ".json"]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("torchcorn.reporting", ""), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )

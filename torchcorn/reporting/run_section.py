@@ -26,7 +26,7 @@ MISTAKES_SHOWN = 18
 MAX_MATRIX_CLASSES = 50
 
 
-def run_section(path: Path, data: DataSource | None) -> dict[str, Any]:
+def run_section(path: Path, data: DataSource | None, overrides: list[str]) -> dict[str, Any]:
     """Scores and pictures need the test images. Without them the section keeps the curves and the logged score."""
     model, run = model_from(open_checkpoint(path), "ema"), run_of(path)
     log = read_metrics(run.metrics_file)
@@ -41,10 +41,10 @@ def run_section(path: Path, data: DataSource | None) -> dict[str, Any]:
         "headline": headline(logged_test) if logged_test else None,
     }
     try:
-        with held_out_samples(model, path, data or _own_data(model, run)) as samples:
+        with held_out_samples(model, path, data or _own_data(model, run), overrides) as samples:
             return section | _scored(model, samples)
     except InputError as error:
-        if data:
+        if data or overrides:
             raise
         logger.warning("The report on %s has no per-class figures: %s Pass --data to add them.", path, error)
         return section

@@ -34,15 +34,28 @@ class Run:
         """Be the only writer. The operating system lets go when the process dies."""
         if self.metrics_file.exists() and not self.checkpoint_folder.is_dir():
             raise InputError(f"{self.path} holds a metrics.jsonl but no checkpoints folder. Choose another run folder.")
+        if self.path.is_file():
+            raise InputError(f"{self.path} is a file, and a run needs a folder.")
+        places = (self.packed_folder, self.checkpoint_folder, *self.checkpoint_folder.parents)
+        made = [place for place in places if not place.exists()]
         self.checkpoint_folder.mkdir(parents=True, exist_ok=True)
+        lock_file = self.path / ".lock"
         try:
-            held = filelock.FileLock(self.path / ".lock").acquire(timeout=0)
+            held = filelock.FileLock(lock_file).acquire(timeout=0)
         except filelock.Timeout as error:
             raise InputError(f"Another process is training in {self.path}. Stop it, or use another folder.") from error
-        with held:
-            for leftover in self.checkpoint_folder.glob(f".step-*{PARTIAL_SUFFIX}"):
-                leftover.unlink()
-            yield
+        try:
+            with held:
+                for leftover in self.checkpoint_folder.glob(f".step-*{PARTIAL_SUFFIX}"):
+                    leftover.unlink()
+                yield
+        except BaseException:
+            # A refused start leaves nothing behind, except finished packing, which the next try can use.
+            if self.checkpoint_folder in made and not self.metrics_file.exists() and not self.checkpoints():
+                for remove in (lock_file.unlink, *(place.rmdir for place in made)):
+                    with suppress(OSError):
+                        remove()
+            raise
 
     def checkpoints(self) -> dict[int, Path]:
         """Checkpoint files by step, oldest first."""
