@@ -100,3 +100,27 @@ def test_further_shots_of_trained_samples_are_not_scored(trained, tmp_path):
     photos = shoot(shutil.copytree(tmp_path / "may", tmp_path / "more"), more, seed=2)
     write_labels(photos / "lab.csv", SHOTS + more)
     assert trained(photos)["count"] == 4 * 3
+
+
+def test_the_training_label_column_does_not_bind_other_photos(cli, value_run, tmp_path):
+    photos = shoot(tmp_path / "may", SHOTS)
+    write_labels(photos / "lab.csv", SHOTS)
+    cli("train", "corn-moisture", "--data", photos, "--run", tmp_path / "run", *QUICK, "--set", "data.label_column=2")
+    cli("evaluate", tmp_path / "run", "--data", value_run[1])
+    june = shoot(tmp_path / "june", SHOTS, seed=1)
+    (june / "lab.csv").write_text("Photo,Weight,Moisture\n" + "".join(f"{name},500,12\n" for name in SHOTS))
+    assert json.loads(cli("evaluate", tmp_path / "run", "--data", june, "--json").stdout)["mae"] < 50
+
+
+def test_records_are_not_packed_over_the_photos(cli, colour_photos, tmp_path):
+    photos = shutil.copytree(colour_photos, tmp_path / "photos")
+    assert "another folder" in cli("pack", photos, photos, exit_code=2).output
+    cli("pack", photos, photos / "records")
+
+
+def test_ctrl_c_is_not_a_failed_check(cli, monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("torchcorn.recipe.files.bundled_recipes", interrupt)
+    cli("recipes", exit_code=130)

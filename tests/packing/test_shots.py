@@ -45,3 +45,18 @@ def test_a_pattern_of_the_users_own_splits_photo_by_photo(tmp_path):
 )
 def test_other_counters_make_no_groups(tmp_path, labels):
     assert pack(tmp_path, labels)[0].group is None
+
+
+@pytest.mark.parametrize("form", ["样品 {}", "{}", "plot 1.{}"])
+def test_a_row_for_each_sample_labels_all_its_shots(tmp_path, form):
+    photos, random = tmp_path / "photos", np.random.default_rng(0)
+    photos.mkdir()
+    values = {form.format(n): f"{n + 20}.5" for n in range(1, 11)}
+    for name in (f"{sample}_{shot}.png" for sample in values for shot in (1, 2)):
+        Image.fromarray(random.integers(256, size=(4, 4, 3), dtype=np.uint8)).save(photos / name)
+    rows = "".join(f"{sample};{value.replace('.', ',')}\n" for sample, value in values.items())
+    (photos / "lab.csv").write_text(f"Sample;Moisture\n{rows}", "utf-8-sig")
+    torchcorn.pack(photos, tmp_path / "out", size=4, test=0)
+    data = torchcorn.TFRecordDataset(tmp_path / "out")
+    assert len(data) == 20
+    assert [data.classes[label] for label in data.labels] == [values[name.split("_")[0]] for name in data.names]

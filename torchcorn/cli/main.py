@@ -1,6 +1,7 @@
 """The `torchcorn` program: finds a command, and turns errors into messages and exit codes."""
 
 import logging
+import signal
 import sys
 from importlib import import_module
 from typing import Any
@@ -50,7 +51,7 @@ class _Program(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         logger = logging.getLogger("torchcorn")
-        handler = _StderrHandler()
+        handler, level = _StderrHandler(), logger.level
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
         logger.propagate = False
@@ -61,11 +62,15 @@ class _Program(click.Group):
         except Interrupted as stop:
             logger.warning("%s", stop)
             ctx.exit(128 + stop.signal_number)
+        except KeyboardInterrupt:  # click would exit with 1, which here means a failed check.
+            logger.warning("Stopped.")
+            ctx.exit(128 + signal.SIGINT)
         except (InputError, CheckFailed, OSError) as error:
             logger.error("Error: %s", _in_words(error))
             ctx.exit(1 if isinstance(error, CheckFailed) else 2)
         finally:
             logger.removeHandler(handler)
+            logger.setLevel(level)
             logger.propagate = True
 
 

@@ -16,6 +16,7 @@ from torchcorn.evaluation.held_out import open_test_set
 from torchcorn.evaluation.outputs import model_outputs
 from torchcorn.evaluation.scores import Scores, gives_one_answer, score
 from torchcorn.exporting.loading import Model, model_from, open_model
+from torchcorn.packing.folders import label_candidates
 from torchcorn.recipe.files import load_recipe
 from torchcorn.runs.checkpoint import DamagedCheckpoint, read_checkpoint
 from torchcorn.runs.folder import Run, run_of
@@ -73,9 +74,7 @@ def held_out_samples(
     overrides = list(overrides)
     if others := [override for override in overrides if not override.strip().startswith("data.")]:
         raise InputError(f"Only data.* keys can be set when evaluating, not {others[0]}.")
-    if not _is_training_source(model, data):
-        overrides.insert(0, "data.labels=")  # It would label other photos of the same names, such as IMG_0001.jpg.
-    settings = load_recipe(model.info.recipe, overrides).data
+    settings = load_recipe(model.info.recipe, [*_training_only(model, data), *overrides]).data
     return open_test_set(data, model.info, settings, run_of(run).packed_folder)
 
 
@@ -91,8 +90,19 @@ def scores_of(model: Model, outputs: np.ndarray, samples: Samples) -> Scores:
     return {"step": model.step, "weights": model.weights, **score(model.info.card, outputs, samples.targets)}
 
 
-def _is_training_source(model: Model, data: DataSource) -> bool:
-    return model.info.data is not None and Path(data).resolve() == Path(model.info.data.source).resolve()
+def _training_only(model: Model, data: DataSource) -> list[str]:
+    """Overrides that clear what the recipe says of the training photos' label file, where `data` is other photos.
+
+    That file would label any photo of the same name, such as IMG_0001.jpg, and another file may order its columns
+    otherwise. A heading and a decimal mark still apply, if there is a file for them.
+    """
+    folder = Path(data)
+    if model.info.data and folder.resolve() == Path(model.info.data.source).resolve():
+        return []
+    if not (folder.is_dir() and label_candidates(folder)):
+        return ["data.labels=", "data.label_column=", "data.decimal="]
+    is_position = str(model.info.recipe.data.label_column).isdigit()
+    return ["data.labels=", "data.label_column="] if is_position else ["data.labels="]
 
 
 def _new_checkpoints(run: Run) -> Iterator[Path]:

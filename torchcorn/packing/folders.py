@@ -7,7 +7,13 @@ from pathlib import Path
 
 from torchcorn.errors import InputError, some_of
 from torchcorn.packing.classes import order_classes, portable_name
-from torchcorn.packing.label_file import LabelOptions, label_photos, repeats_folders, tables_of_photos
+from torchcorn.packing.label_file import (
+    LabelOptions,
+    label_photos,
+    repeats_folders,
+    tables_of_photos,
+    tables_of_samples,
+)
 from torchcorn.packing.samples import SPLIT_SPELLINGS, Sample, Source, refuse_or_skip
 from torchcorn.records.manifest import read_manifest
 from torchcorn.records.photos import photo_files, visible_entries
@@ -25,6 +31,8 @@ def read_folder(root: Path, out: Path, options: LabelOptions, skip_bad: bool) ->
     if not photos:
         hint = " It holds CIFAR-10's Python version; give the binary version, or the name cifar10."
         raise InputError(f"{root} holds no photos, IDX files or CIFAR-10 binary files.{hint * _holds_pickles(root)}")
+    if out.resolve() == root.resolve():
+        raise InputError(f"Records in {root} would hide its photos from `train`. Pack into another folder.")
     splits = _split_folders({name.partition("/")[0] for name in photos if "/" in name})
     samples = []
     for name, path in photos.items():
@@ -39,7 +47,8 @@ def read_folder(root: Path, out: Path, options: LabelOptions, skip_bad: bool) ->
     if options.file:
         label_files = [options.file]
     elif mostly_loose or len({sample.class_name for sample in in_classes}) < 2:
-        label_files = tables_of_photos(label_candidates(root), samples)
+        candidates = label_candidates(root)
+        label_files = tables_of_photos(candidates, samples) or tables_of_samples(candidates, samples)
     else:
         label_files = []
         _check_no_other_labels(root, in_classes)

@@ -20,6 +20,7 @@ from torchcorn.packing.label_table import (
 )
 from torchcorn.packing.label_values import DecimalMark, class_names
 from torchcorn.packing.samples import SPLIT_SPELLINGS, Sample, refuse_or_skip
+from torchcorn.packing.shots import shots_by_sample
 from torchcorn.spelling import option
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,13 @@ class LabelOptions:
 def tables_of_photos(files: Sequence[Path], photos: Sequence[Sample]) -> list[Path]:
     index = PhotoIndex(photo.name for photo in photos if files)
     return [file for file in files if _names_photos(file, index, len(photos))]
+
+
+def tables_of_samples(files: Sequence[Path], photos: Sequence[Sample]) -> list[Path]:
+    """Tables with one row for all the shots of a sample."""
+    samples = shots_by_sample([photo.name for photo in photos if files])
+    index = PhotoIndex(samples)
+    return [file for file in files if _names_photos(file, index, len(samples))]
 
 
 def repeats_folders(path: Path, photos: Sequence[Sample]) -> bool:
@@ -88,9 +96,14 @@ def label_photos(
     for file, split in zip(files, splits, strict=True):
         own = [photo for photo in photos if SPLIT_SPELLINGS.get(photo.name.partition("/")[0].lower(), "") == split]
         scope = {photo.name: photo for photo in own or photos}
-        table = read_table(file, PhotoIndex(scope))
-        mentioned.update(name for _, names in table.rows for name in names)
-        for name, (class_name, row_split) in _read_labels(table, options, problems).items():
+        shots, index = {name: [name] for name in scope}, PhotoIndex(scope)
+        if find_delimiter(read_text(file), index) is None:  # No row names a photo, so they may name samples.
+            shots = shots_by_sample(scope)
+            index = PhotoIndex(shots)
+        table = read_table(file, index)
+        mentioned.update(name for _, keys in table.rows for key in keys for name in shots[key])
+        labels = {name: label for key, label in _read_labels(table, options, problems).items() for name in shots[key]}
+        for name, (class_name, row_split) in labels.items():
             if name in labelled:
                 raise InputError(f"{name} is in {file} and in the list of another split. Keep it in one.")
             given = row_split or (split if len(files) > 1 else None) or scope[name].split
@@ -111,6 +124,7 @@ def _read_labels(table: Table, options: LabelOptions, problems: list[str]) -> di
     others = sorted({i for row, _ in table.rows for i, cell in enumerate(row.cells) if cell} - {table.name_column})
     split_columns = [i for i in others if all(row.cell(i).lower() in SPLIT_SPELLINGS for row, _ in table.rows)]
     column = _label_column(table, [i for i in others if i not in split_columns], options.column)
+    log.info("Labels come from %s, column %s.", table.path, (table.header and table.header.cell(column)) or column + 1)
     cells = {row.line: row.cell(column) for row, _ in table.rows}
     names, faults = class_names(table.path, cells, options.decimal, table.delimiter)
 
@@ -183,5 +197,4 @@ def _label_column(table: Table, candidates: list[int], wanted: str | None) -> in
         raise InputError(
             f"{place}: the column headed as the labels is empty. Pass {option('label_column', 'N')} ({listing})."
         )
-    log.info("Labels come from %s, column %s.", table.path, headings[candidates[0]] or candidates[0] + 1)
     return candidates[0]

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
+from collections.abc import Collection
 
 from torchcorn.packing.classes import class_value
 from torchcorn.packing.samples import Source
@@ -23,10 +24,18 @@ def shot_group(source: Source, announce: bool) -> str | None:
     if announce:
         log.info(
             "The names look like numbered shots of samples, so each sample stays in one split. "
-            "To split photo by photo, pass %s.",
+            "With %s, photos are split one by one.",
             option("group", ".+"),
         )
     return _SHOT_PATTERN
+
+
+def shots_by_sample(names: Collection[str]) -> dict[str, list[str]]:
+    """Each sample's photos. The key ends like a file name, so that a dot in the sample's name is not taken for one."""
+    shots: dict[str, list[str]] = defaultdict(list)
+    for name, sample in zip(names, group_keys(names, _SHOT_PATTERN), strict=True):
+        shots[f"{sample}.*"].append(name)
+    return dict(shots)
 
 
 def _has_numbered_shots(source: Source) -> bool:
