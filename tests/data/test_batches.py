@@ -7,9 +7,16 @@ from torchcorn.data.randomness import batch_positions
 from torchcorn.recipe.settings import Augment
 
 
+def test_a_stratified_batch_takes_one_from_each_run_of_positions():
+    batches = [batch_positions(1, step, 8, 40, strata=8) for step in range(10)]
+    assert all(sorted(batch // 5) == list(range(8)) for batch in batches)
+    assert len({frozenset(batch) for batch in batches}) == 10
+
+
+@pytest.mark.parametrize("strata", [1, 4])
 @pytest.mark.parametrize(("count", "batch_size"), [(10, 5), (10, 7), (3, 8), (1, 2)])
-def test_each_record_comes_once_an_epoch(count, batch_size):
-    stream = np.concatenate([batch_positions(1, step, batch_size, count) for step in range(count * 3)])
+def test_each_record_comes_once_an_epoch(count, batch_size, strata):
+    stream = np.concatenate([batch_positions(1, step, batch_size, count, strata) for step in range(count * 3)])
     epochs = stream.reshape(-1, count)
     assert (np.sort(epochs) == np.arange(count)).all()
     assert count < 10 or len({tuple(epoch) for epoch in epochs}) == len(epochs)

@@ -104,6 +104,7 @@ def test_runs_checkpoints_and_exports_in_each_others_place(cli, colour_run, colo
     checkpoint = colour_run / "checkpoints" / "step-00000020.safetensors"
     assert torchcorn.evaluate(checkpoint, colour_photos)["step"] == 20
     assert torchcorn.evaluate(scripted, make_photos(tmp_path / "new", seed=5))["accuracy"] == 1
+    assert torchcorn.evaluate(scripted, colour_photos)["count"] == 12
     assert "It is an export" in cli("export", scripted, tmp_path / "again.pt", exit_code=2).stderr
     for tensorflow in (golden, golden / "model-10.index"):
         assert "import-tf" in cli("predict", tensorflow, colour_photos, exit_code=2).stderr

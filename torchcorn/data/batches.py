@@ -48,17 +48,25 @@ class Batches:
         self.dropouts = [(placed, placed.layer.keep) for placed in plan if isinstance(placed.layer, Dropout)]
         self.class_weights = class_weights(recipe.loss, samples.targets, plan[-1].output[0])
         self.dtype = torch.float64 if recipe.train.precision == "float64" else torch.float32
+        self._by_target = np.argsort(samples.targets, kind="stable") if recipe.train.stratify else None
         self._held: np.ndarray | None = None
 
     def __getitem__(self, step: int) -> Batch:
         seed, batch_size = self.recipe.train.seed, self.recipe.train.batch_size
-        positions = batch_positions(seed, step, batch_size, len(self.samples))[self.share]
+        positions = self.positions(step)[self.share]
         pixels, targets = self._move(self._pixels(positions)), self.samples.targets[positions]
         if self.is_augmented:
             draws = generator(seed, Stream.AUGMENT, step).random((batch_size, DRAWS_PER_IMAGE))
             pixels = augment(pixels, self.recipe.augment, self.size, draws[self.share], self.dtype)
         weights = None if self.class_weights is None else self._tensor(self.class_weights[targets])
         return Batch(pixels, self._tensor(targets), batch_size, self._dropout_masks(step), weights)
+
+    def positions(self, step: int) -> np.ndarray:
+        """Which samples make up the global batch."""
+        seed, batch_size, count = self.recipe.train.seed, self.recipe.train.batch_size, len(self.samples)
+        if self._by_target is None:
+            return batch_positions(seed, step, batch_size, count)
+        return self._by_target[batch_positions(seed, step, batch_size, count, strata=batch_size)]
 
     def between(self, start: int, stop: int) -> Iterator[Batch]:
         """The batches in order. For an accelerator, a thread reads the next while the device works on this one."""

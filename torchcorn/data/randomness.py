@@ -18,15 +18,23 @@ def generator(seed: int, stream: Stream, index: int) -> np.random.Generator:
 
 
 @lru_cache(maxsize=2)
-def _epoch_order(seed: int, epoch: int, count: int) -> np.ndarray:
-    return generator(seed, Stream.ORDER, epoch).permutation(count)
+def _epoch_order(seed: int, epoch: int, count: int, strata: int) -> np.ndarray:
+    """A shuffle that deals from `strata` equal runs of the positions in turn."""
+    random = generator(seed, Stream.ORDER, epoch)
+    shuffled = random.permutation(count)
+    if strata == 1:
+        return shuffled
+    stratum = np.arange(count) * strata // count
+    turn = np.arange(count) - np.searchsorted(stratum, stratum)
+    piles = shuffled[np.argsort(stratum[shuffled], kind="stable")]
+    return piles[np.lexsort((random.permutation(strata)[stratum], turn))]
 
 
-def batch_positions(seed: int, step: int, batch_size: int, count: int) -> np.ndarray:
+def batch_positions(seed: int, step: int, batch_size: int, count: int, strata: int = 1) -> np.ndarray:
     """Which of `count` records a step sees. Batches run on across epochs, so each record comes once an epoch."""
     start, stop = step * batch_size, (step + 1) * batch_size
     parts = [
-        _epoch_order(seed, epoch, count)[max(start - epoch * count, 0) : stop - epoch * count]
+        _epoch_order(seed, epoch, count, strata)[max(start - epoch * count, 0) : stop - epoch * count]
         for epoch in range(start // count, (stop - 1) // count + 1)
     ]
     return np.concatenate(parts)

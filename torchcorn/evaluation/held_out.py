@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from torchcorn.data.dataset import TFRecordDataset
 from torchcorn.data.samples import Samples, image_shape, samples_for
-from torchcorn.data.sources import DataSource, open_records, pack_once, packed_name, without_layout
+from torchcorn.data.sources import DataSource, open_records, pack_once, packed_name, with_packed_group, without_layout
 from torchcorn.errors import InputError
 from torchcorn.evaluation.outputs import batch_size_for
 from torchcorn.packing.split import group_keys
@@ -37,7 +37,15 @@ def open_test_set(data: DataSource, info: RunInfo, settings: Data, packed_folder
     with tempfile.TemporaryDirectory(prefix="torchcorn-", ignore_cleanup_errors=True) as scratch:
         records = pack_once(data, replace(settings, test=0.0, group=None), Path(scratch), info.card.resize)
         samples = _test_records(records, info, ours)
-        yield samples if "test" in find_splits(records) else _unseen(samples, info, packed_folder)
+        if "test" in find_splits(records) or info.data is None:
+            yield samples
+        elif trained_on := _training_records(info, packed_folder):
+            yield _unseen(samples, *trained_on)
+        elif split := _split_as_in_training(data, info, settings, Path(scratch)):
+            yield _test_records(split, info, ours)
+        else:
+            logger.warning("The training records are not at hand, so every photo is scored, even any used in training.")
+            yield samples
 
 
 def _test_records(source: DataSource, info: RunInfo, settings: Data) -> Samples:
@@ -56,27 +64,38 @@ def _test_records(source: DataSource, info: RunInfo, settings: Data) -> Samples:
     return samples_for(info.card, dataset)
 
 
-def _unseen(samples: Samples, info: RunInfo, packed_folder: Path) -> Samples:
-    """Compare pixels, so that a copied, renamed or extended training folder cannot leak into the score."""
-    if info.data is None:
-        return samples
+def _training_records(info: RunInfo, packed_folder: Path) -> tuple[list[TFRecordDataset], str | None] | None:
+    """The training and validation records and their group pattern, unless they have moved or this is an export."""
+    assert info.data is not None
     source = packed_folder / info.data.packed if info.data.packed else info.data.source
+    settings = without_layout(info.recipe.data) if info.data.packed else info.recipe.data
     try:
-        settings = without_layout(info.recipe.data) if info.data.packed else info.recipe.data
         splits = [split for split in find_splits(source) if split != "test"]
-        trained_on = [open_records(source, split, settings, info.card.resize) for split in splits]
-        seen = {digest for dataset in trained_on for digest in _digests(dataset)}
+        datasets = [open_records(source, split, settings, info.card.resize) for split in splits]
     except InputError:
-        logger.warning("The training records are not at hand, so every photo is scored, even any used in training.")
-        return samples
+        return None
+    return datasets, with_packed_group(settings, source).group
+
+
+def _split_as_in_training(data: DataSource, info: RunInfo, settings: Data, scratch: Path) -> Path | None:
+    """The records, if these are the training folder's photos: splitting them again gives the same fingerprint."""
+    try:
+        records = pack_once(data, settings, scratch, info.card.resize)
+    except InputError:  # Too few photos to split, so it is another folder.
+        return None
+    return records if info.data and TFRecordDataset(records).fingerprint == info.data.fingerprint else None
+
+
+def _unseen(samples: Samples, trained_on: list[TFRecordDataset], group: str | None) -> Samples:
+    """Compare pixels, so that a copied, renamed or extended training folder cannot leak into the score."""
+    seen = {digest for dataset in trained_on for digest in _digests(dataset)}
     is_new = np.array([digest not in seen for digest in _digests(samples.dataset)])
     if not is_new.any():
         logger.warning("The model was trained on all of these photos, so the score flatters it.")
         return samples
     if not is_new.all():
         logger.info("Left out %s photos that were used in training.", f"{np.count_nonzero(~is_new):,}")
-    manifest = read_manifest(Path(source)) if info.data.packed else None
-    is_new = _without_other_shots(is_new, samples.dataset.names, manifest.group if manifest else info.recipe.data.group)
+    is_new = _without_other_shots(is_new, samples.dataset.names, group)
     if not is_new.any():
         raise InputError("All of these photos show samples that the model was trained on. Give photos of others.")
     return samples.subset(is_new)

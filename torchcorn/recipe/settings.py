@@ -110,6 +110,7 @@ class Average(_Section, frozen=True):
 class Train(_Section, frozen=True):
     steps: Period | None = None
     batch_size: Count = 100
+    stratify: bool = False
     seed: Seed = 0
     log_every: Period = 10
     save_every: Period = 100

@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from torchcorn.data.augment import DRAWS_PER_IMAGE
 from torchcorn.data.batches import Batch, Batches
-from torchcorn.data.randomness import Stream, batch_positions, generator
+from torchcorn.data.randomness import Stream, generator
 from torchcorn.data.samples import Samples
 from torchcorn.interop.comparing.child import Child
 from torchcorn.interop.variables import to_tensorflow
@@ -49,9 +49,9 @@ def build_graph(tensorflow: Child, start: Checkpoint, samples: Samples) -> None:
 
 def tensorflow_batches(info: RunInfo, samples: Samples) -> Iterator[dict[str, Any]]:
     """TensorFlow crops, distorts and normalises the pixels itself. It shares only the dropout masks."""
-    settings, batches = info.recipe.train, Batches(samples, info.recipe, plan_of(info))
+    batches = Batches(samples, info.recipe, plan_of(info))
     for step in range(info.recipe.last_step):
-        positions = batch_positions(settings.seed, step, settings.batch_size, len(samples))
+        positions = batches.positions(step)
         yield {
             "pixels": samples.pixels(positions).movedim(1, -1).numpy(),
             "targets": samples.targets[positions],
