@@ -51,3 +51,12 @@ def test_torch_resizing_stays_close_to_pillows(tmp_path, fit, size, channels):
     fitted = FitImages((24, 32, channels), resize)(torch.from_numpy(np.array(photo)).permute(2, 0, 1)[None])
     difference = fitted[0].permute(1, 2, 0).numpy().astype(int) - load_photo(tmp_path / "photo.png", resize)
     assert np.abs(difference).mean() < (2 if fit == "crop" else 0.5)
+
+
+@pytest.mark.parametrize("name", ["nearest", "box", "bilinear", "bicubic"])
+def test_torch_resizing_follows_the_stored_filter(tmp_path, name):
+    pixels = np.random.default_rng(0).integers(60, 196, size=(48, 72, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "photo.png")
+    resize = Resize(16, 24, filter=name)
+    fitted = FitImages((16, 24, 3), resize)(torch.from_numpy(pixels).permute(2, 0, 1)[None])
+    np.testing.assert_allclose(fitted[0].permute(1, 2, 0).int(), load_photo(tmp_path / "photo.png", resize), atol=1)

@@ -71,9 +71,16 @@ class FitImages(nn.Module):
         raise ValueError(f"Expected {self.channels} channels in (batch, channels, height, width), not {images.shape}.")
 
     def _resize(self, images: Tensor, height: int, width: int) -> Tensor:
-        antialias = self.mode in ["bilinear", "bicubic"]
         # On a CPU torch filters uint8 as Pillow does, without a float copy of the whole photo.
-        if antialias and images.device.type == "cpu":
-            return functional.interpolate(images, [height, width], mode=self.mode, antialias=True)
-        resized = functional.interpolate(images.float(), [height, width], mode=self.mode, antialias=antialias)
-        return resized.round().clamp(0, 255).to(torch.uint8)
+        keeps_bytes = self.mode in ["bilinear", "bicubic"] and images.device.type == "cpu"
+        source, size = images if keeps_bytes else images.float(), [height, width]
+        # Not `interpolate`: scripting it names every resize operator of this torch, which older ones cannot load.
+        if self.mode == "bicubic":
+            resized = torch.ops.aten._upsample_bicubic2d_aa(source, size, False)
+        elif self.mode == "bilinear":
+            resized = torch.ops.aten._upsample_bilinear2d_aa(source, size, False)
+        elif self.mode == "area":
+            resized = torch.ops.aten.adaptive_avg_pool2d(source, size)
+        else:
+            resized = torch.ops.aten._upsample_nearest_exact2d(source, size)
+        return resized if keeps_bytes else resized.round().clamp(0, 255).to(torch.uint8)
