@@ -17,7 +17,6 @@ from torchcorn.interop.compare import _runs
 from torchcorn.interop.comparing.arithmetic import check_draws, hold_against, reference_steps
 from torchcorn.interop.comparing.checks import difference
 from torchcorn.interop.comparing.child import own_child, tensorflow_child
-from torchcorn.interop.comparing.feeding import plan_of
 from torchcorn.interop.comparing.outcome import Outcome, check_first_step, tensorflow_outcome
 from torchcorn.interop.comparing.reading import check_reading
 from torchcorn.model import layers, preprocess
@@ -300,7 +299,7 @@ def test_float32_meets_tensorflows_own_image_operations_and_lrn(tensorflow, prep
     def verdicts():
         state, outputs = restore_state(start), []
         state.network.register_forward_hook(lambda _, inputs, output: outputs.append(output.detach().numpy()))
-        loss = step.train_step(state, batches.Batches(samples, start.info.recipe, plan_of(start.info))[0])
+        loss = step.train_step(state, batches.Batches(samples, start.info.recipe, start.info.plan)[0])
         return [check.passed for check in check_first_step(Outcome([loss.item()], outputs[0], {}), theirs)]
 
     assert verdicts() == [True, True]
@@ -415,7 +414,11 @@ def test_a_planted_mistake_fails_the_whole_command(cli, tensorflow_python, golde
     [
         ("corn-tutorial", "corn-varieties", ["train.steps=12", "train.batch_size=4"]),
         ("corn", "corn-varieties", ["train.steps=25", "train.batch_size=4"]),
-        ("corn-moisture", "corn-count", ["train.steps=25", "train.batch_size=4"]),
+        (
+            "corn",
+            "corn-count",
+            ["model.task=regression", "loss.error=absolute", "train.steps=25", "train.batch_size=4"],
+        ),
         ("cifar10-tutorial", "corn-varieties", ["train.steps=25", "train.batch_size=16"]),
         ("mnist-softmax", "mnist", []),
         ("mnist-feed", "mnist", []),
