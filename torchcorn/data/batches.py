@@ -47,7 +47,7 @@ class Batches:
         self.is_augmented = recipe.augment != Augment() or recipe.input.crop is not None
         self.dropouts = [(placed, placed.layer.keep) for placed in plan if isinstance(placed.layer, Dropout)]
         self.class_weights = class_weights(recipe.loss, samples.targets, plan[-1].output[0])
-        self.dtype = torch.float64 if recipe.train.precision == "float64" else torch.float32
+        self.dtype = getattr(torch, recipe.train.weight_type)
         self._by_target = np.argsort(samples.targets, kind="stable") if recipe.train.stratify else None
         self._held: np.ndarray | None = None
 

@@ -32,7 +32,7 @@ def carry_state(
 ) -> Checkpoint:
     """Adds to `unsaid` whatever the recipe keeps and the checkpoint lacks, and the reverse."""
     recipe = info.recipe
-    dtype = torch.float64 if recipe.train.precision == "float64" else torch.float32
+    dtype = getattr(torch, recipe.train.weight_type)
     stored = {variable.key: tensors[variable.name].reshape(variable.shape) for variable in variables}
     for name in (variable.name for variable in variables if not np.isfinite(stored[variable.key]).all()):
         raise InputError(f"{name} holds NaN or infinity: that training diverged. Use an earlier checkpoint.")

@@ -20,7 +20,6 @@ from torchcorn.errors import InputError
 from torchcorn.interop.comparing.arithmetic import check_draws, hold_against, reference_steps
 from torchcorn.interop.comparing.checks import difference
 from torchcorn.interop.comparing.child import Child, own_child, tensorflow_child
-from torchcorn.interop.comparing.feeding import plan_of
 from torchcorn.interop.comparing.outcome import check_first_step, tensorflow_outcome, torchcorn_outcome
 from torchcorn.interop.comparing.reading import check_reading
 from torchcorn.interop.variables import require_twin
@@ -130,7 +129,7 @@ def _compare(tensorflow: Child, job: Job, fixed: set[str], scratch: Path) -> dic
 def _runs(info: RunInfo, fixed: set[str]) -> tuple[RunInfo, RunInfo]:
     """The float64 run that gives the verdict, and the float32 run that gives the figures."""
     recipe = info.recipe
-    image_work = max(1, sum(placed.weight_count * math.prod(placed.output[:-1]) for placed in plan_of(info)))
+    image_work = max(1, sum(placed.weight_count * math.prod(placed.output[:-1]) for placed in info.plan))
 
     def run(precision: str, batch_size: int, work: float, bounds: tuple[int, int]) -> RunInfo:
         affordable = min(max(int(work / image_work / batch_size), bounds[0]), bounds[1])

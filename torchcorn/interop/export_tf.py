@@ -21,7 +21,6 @@ from torchcorn.interop.variables import (
     variables_of,
 )
 from torchcorn.recipe.layers import Weighted
-from torchcorn.recipe.shapes import place_layers
 from torchcorn.runs.checkpoint import Checkpoint
 
 
@@ -54,8 +53,8 @@ def export_tf(checkpoint: Checkpoint, out: str | os.PathLike[str]) -> Path:
 
 def saver_tensors(checkpoint: Checkpoint) -> Tensors:
     """Every variable that the recipe's graph has, by name. They are float32, as TensorFlow 1 scripts' are."""
-    recipe, card = checkpoint.info.recipe, checkpoint.info.card
-    variables = variables_of(place_layers(recipe, card.shape, card.outputs))
+    recipe = checkpoint.info.recipe
+    variables = variables_of(checkpoint.info.plan)
     named: list[tuple[str, np.ndarray]] = []
     for variable in variables:
         scale, shift, gradient_scale = _to_users_units(checkpoint, variable, variables)

@@ -120,6 +120,11 @@ class Train(_Section, frozen=True):
     kernels: Literal["auto", "fused", "stock"] = "auto"
     start_from: str | None = None
 
+    @property
+    def weight_type(self) -> str:
+        """The type of weights and inputs. bfloat16 is autocast over float32."""
+        return "float64" if self.precision == "float64" else "float32"
+
 
 class Recipe(_Section, frozen=True, kw_only=True):
     version: int = RECIPE_VERSION

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from torchcorn.recipe.settings import Recipe, Task
+from torchcorn.recipe.shapes import Placed, place_layers
 from torchcorn.records.photos import Resize
 
 
@@ -35,3 +36,7 @@ class RunInfo(Struct, frozen=True, kw_only=True):
     card: ModelCard
     data: TrainingData | None = None  # None for an imported checkpoint, until it is trained here.
     versions: dict[str, str] = {}
+
+    @property
+    def plan(self) -> tuple[Placed, ...]:
+        return place_layers(self.recipe, self.card.shape, self.card.outputs)

@@ -7,7 +7,6 @@ from torchcorn.errors import InputError
 from torchcorn.recipe.files import differences
 from torchcorn.recipe.layers import Backbone, Weighted
 from torchcorn.recipe.settings import Recipe
-from torchcorn.recipe.shapes import place_layers
 from torchcorn.runs.card import RunInfo
 from torchcorn.runs.checkpoint import Checkpoint
 from torchcorn.runs.folder import Run, open_checkpoint
@@ -112,8 +111,6 @@ def _with_earlier_weights(fresh: Checkpoint, earlier: Checkpoint) -> Checkpoint:
 
 
 def _head_keys(checkpoint: Checkpoint) -> set[str]:
-    card = checkpoint.info.card
-    plan = place_layers(checkpoint.info.recipe, card.shape, card.outputs)
-    last = [placed.name for placed in plan if isinstance(placed.layer, Weighted | Backbone)][-1]
+    last = [placed.name for placed in checkpoint.info.plan if isinstance(placed.layer, Weighted | Backbone)][-1]
     module = [name for name in checkpoint.weights if name.startswith(f"{last}.")][-1].rpartition(".")[0]
     return {name for name in checkpoint.weights if name.rpartition(".")[0] == module}

@@ -55,7 +55,7 @@ def initial_checkpoint(info: RunInfo) -> Checkpoint:
 def restore_state(checkpoint: Checkpoint, device: torch.device = CPU) -> TrainState:
     """New and resumed runs both start here, so that they cannot differ."""
     recipe, card = checkpoint.info.recipe, checkpoint.info.card
-    dtype = torch.float64 if recipe.train.precision == "float64" else torch.float32
+    dtype = getattr(torch, recipe.train.weight_type)
     with torch.random.fork_rng(devices=[]):
         network = Network(recipe, card.shape, card.outputs, fresh=False).to(device, dtype)
     network.load_state_dict(checkpoint.weights)

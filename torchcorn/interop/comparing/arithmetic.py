@@ -14,7 +14,7 @@ from torchcorn.data.batches import Batches
 from torchcorn.data.samples import Samples
 from torchcorn.interop.comparing.checks import Check, difference
 from torchcorn.interop.comparing.child import Child
-from torchcorn.interop.comparing.feeding import build_graph, plan_of, tensorflow_batches
+from torchcorn.interop.comparing.feeding import build_graph, tensorflow_batches
 from torchcorn.interop.variables import to_tensorflow, to_torch
 from torchcorn.recipe.layers import Dropout, Weighted
 from torchcorn.runs.checkpoint import Checkpoint
@@ -56,7 +56,7 @@ def hold_against(
     references: Iterable[Reference], start: Checkpoint, samples: Samples, advance: Callable[[], None] = lambda: None
 ) -> Arithmetic:
     found, outputs = Arithmetic(), dict[str, np.ndarray]()
-    state, batches = _watched(start, outputs), Batches(samples, start.info.recipe, plan_of(start.info))
+    state, batches = _watched(start, outputs), Batches(samples, start.info.recipe, start.info.plan)
     for step, reference in enumerate(references, start=1):
         outputs.clear()
         loss = float(train_step(state, batches[state.step]))
@@ -87,7 +87,7 @@ def hold_against(
 
 def check_draws(tensorflow: Child, start: Checkpoint, samples: Samples) -> list[Check]:
     """Both sides share the initial weights and the masks, so those are held to TensorFlow's distributions instead."""
-    plan = plan_of(start.info)
+    plan = start.info.plan
     keeps = {placed.name: placed.layer.keep for placed in plan if isinstance(placed.layer, Dropout)}
     theirs = tensorflow.ask("draw", keeps=list(keeps.values()))
     initial, kept = {}, {}

@@ -14,21 +14,15 @@ from torchcorn.interop.comparing.child import Child
 from torchcorn.interop.variables import to_tensorflow
 from torchcorn.recipe.layers import kind, pair
 from torchcorn.recipe.settings import Augment
-from torchcorn.recipe.shapes import Placed, network_input, place_layers
+from torchcorn.recipe.shapes import network_input
 from torchcorn.runs.card import RunInfo
 from torchcorn.runs.checkpoint import Checkpoint
-
-
-def plan_of(info: RunInfo) -> tuple[Placed, ...]:
-    return place_layers(info.recipe, info.card.shape, info.card.outputs)
 
 
 def build_graph(tensorflow: Child, start: Checkpoint, samples: Samples) -> None:
     """Shapes and padding are left for TensorFlow to work out."""
     recipe, card = start.info.recipe, start.info.card
-    layers = [
-        {"name": placed.name, "type": kind(placed.layer), **asdict(placed.layer)} for placed in plan_of(start.info)
-    ]
+    layers = [{"name": placed.name, "type": kind(placed.layer), **asdict(placed.layer)} for placed in start.info.plan]
     for layer in layers:
         layer |= {key: pair(layer[key]) for key in ("kernel", "stride") if key in layer}
     sections = ("input", "augment", "loss", "optimizer", "schedule", "average")
@@ -49,7 +43,7 @@ def build_graph(tensorflow: Child, start: Checkpoint, samples: Samples) -> None:
 
 def tensorflow_batches(info: RunInfo, samples: Samples) -> Iterator[dict[str, Any]]:
     """TensorFlow crops, distorts and normalises the pixels itself. It shares only the dropout masks."""
-    batches = Batches(samples, info.recipe, plan_of(info))
+    batches = Batches(samples, info.recipe, info.plan)
     for step in range(info.recipe.last_step):
         positions = batches.positions(step)
         yield {

@@ -15,7 +15,7 @@ from torchcorn.evaluation.outputs import batch_size_for, model_outputs
 from torchcorn.evaluation.scores import score
 from torchcorn.interop.comparing.checks import Check, difference
 from torchcorn.interop.comparing.child import Child, own_child
-from torchcorn.interop.comparing.feeding import as_message, build_graph, plan_of, tensorflow_batches
+from torchcorn.interop.comparing.feeding import as_message, build_graph, tensorflow_batches
 from torchcorn.model.predictor import predictor_from
 from torchcorn.runs.card import ModelCard
 from torchcorn.runs.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
@@ -45,7 +45,7 @@ def tensorflow_outcome(tensorflow: Child, start: Checkpoint, train: Samples, tes
 def torchcorn_outcome(start: Checkpoint, train: Samples, test: Samples | None, scratch: Path) -> Outcome:
     path, steps = scratch / "state.safetensors", start.info.recipe.last_step
     write_checkpoint(path, start)
-    batches = Batches(train, start.info.recipe, plan_of(start.info)).between(0, steps)
+    batches = Batches(train, start.info.recipe, start.info.plan).between(0, steps)
     with own_child("torchcorn") as child:
         child.ask("start", checkpoint=str(path), threads=torch.get_num_threads())
         outcome = _train(child, map(as_message, batches), steps)
