@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -79,6 +80,9 @@ def join_team(device: torch.device) -> Iterator[Team]:
     else:
         if device.type == "mps":
             raise InputError("torch.distributed does not run on MPS. Use one process, or --device cpu.")
+        # The first optimizer imports this. Imported after the group exists, it keeps the group's threads running
+        # past `destroy_process_group`, and they can abort the process as it exits.
+        import_module("torch._dynamo")
         store, rank, size = next(distributed.rendezvous("env://", timeout=_PATIENCE))
         # torchrun keeps one store across restarts, and with it the addresses of the ranks that died.
         store = distributed.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
