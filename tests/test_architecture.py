@@ -13,14 +13,14 @@ PACKAGE = Path(torchcorn.__file__).parent
 ROWS = [
     ["errors", "atomic", "terminal", "spelling"],
     ["recipe", "records"],
-    ["packing", "runs", "demo"],
+    ["packing", "runs", "demo", "tf_files"],
     ["data", "kernels"],
     ["model"],
     ["exporting"],
     ["evaluation"],
     ["reporting"],
     ["training"],
-    ["interop"],
+    ["importing", "comparing"],
     ["cli"],
     ["__init__", "__main__"],
 ]

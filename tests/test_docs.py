@@ -51,7 +51,7 @@ def test_python_examples(desk, colour_run, page):
 def test_the_readmes_examples(cli, desk, golden):
     shutil.copytree(golden, "old")
     make_photos(Path("samples"), ("11.8", "13", "14.8"))
-    # tests/interop runs `compare`, which takes a minute on this network.
+    # tests/comparing runs `compare`, which takes a minute on this network.
     run_commands(cli, re.sub(r"torchcorn (compare|demo).*", "", "\n".join(blocks("README.md", "sh"))))
     torchcorn.pack("photos", "records", size=16)
     exec("\n".join(blocks("README.md", "python")), {})

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from tests.helpers import TINY, sets
-from torchcorn.records.writing import encode_example, write_records
+from torchcorn.records.format.writing import encode_example, write_records
 
 QUICK = sets([*TINY, "schedule.steps=4"])
 

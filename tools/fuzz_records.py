@@ -23,13 +23,13 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 with atheris.instrument_imports(include=["torchcorn"]):
     from torchcorn.errors import InputError
-    from torchcorn.records.examples import kind_of, parse_example, read_examples
-    from torchcorn.records.locate import Group
-    from torchcorn.records.options import Options
+    from torchcorn.records.format.examples import kind_of, parse_example, read_examples
+    from torchcorn.records.format.scanning import TAGS, find_features, read_numbers
+    from torchcorn.records.inspection.summary import summarise
+    from torchcorn.records.inspection.verify import verify
+    from torchcorn.records.layouts.options import Options
     from torchcorn.records.photos import Resize
-    from torchcorn.records.summary import summarise
-    from torchcorn.records.verify import verify
-    from torchcorn.records.wire import TAGS, find_features, read_numbers
+    from torchcorn.records.sources.locate import Group
 
 from tests.records.making import encoded, example, framed, pictures
 

@@ -4,19 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from torchcorn.comparing.compare import compare as compare
     from torchcorn.data.dataset import TFRecordDataset as TFRecordDataset
     from torchcorn.errors import CheckFailed as CheckFailed
     from torchcorn.errors import InputError as InputError
     from torchcorn.evaluation.evaluate import evaluate as evaluate
     from torchcorn.evaluation.predict import predict as predict
+    from torchcorn.exporting.export import export as export
     from torchcorn.exporting.loading import load as load
-    from torchcorn.interop.compare import compare as compare
-    from torchcorn.interop.export import export as export
-    from torchcorn.interop.import_tf import import_tf as import_tf
+    from torchcorn.importing.import_tf import import_tf as import_tf
     from torchcorn.model.build import build_model as build_model
     from torchcorn.packing.pack import pack as pack
-    from torchcorn.records.examples import read_examples as read_examples
-    from torchcorn.records.verify import verify as verify
+    from torchcorn.records.format.examples import read_examples as read_examples
+    from torchcorn.records.inspection.verify import verify as verify
     from torchcorn.reporting.page import report as report
     from torchcorn.training.train import train as train
 
@@ -28,17 +28,17 @@ _HOMES = {
     "InputError": "errors",
     "TFRecordDataset": "data.dataset",
     "build_model": "model.build",
-    "compare": "interop.compare",
+    "compare": "comparing.compare",
     "evaluate": "evaluation.evaluate",
-    "export": "interop.export",
-    "import_tf": "interop.import_tf",
+    "export": "exporting.export",
+    "import_tf": "importing.import_tf",
     "load": "exporting.loading",
     "pack": "packing.pack",
     "predict": "evaluation.predict",
-    "read_examples": "records.examples",
+    "read_examples": "records.format.examples",
     "report": "reporting.page",
     "train": "training.train",
-    "verify": "records.verify",
+    "verify": "records.inspection.verify",
 }
 __all__ = list(_HOMES)
 

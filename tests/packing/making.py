@@ -7,7 +7,7 @@ import zlib
 import numpy as np
 from PIL import Image
 
-from torchcorn.records.manifest import read_manifest, read_names
+from torchcorn.records.layouts.manifest import read_manifest, read_names
 
 
 def noise(key, height=12, width=12):

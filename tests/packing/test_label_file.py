@@ -6,7 +6,7 @@ from tests.packing.making import class_folders, names, noise, photos, records
 from torchcorn import InputError, pack
 from torchcorn.packing.folders import read_folder
 from torchcorn.packing.label_file import LabelOptions
-from torchcorn.records.manifest import read_names
+from torchcorn.records.layouts.manifest import read_names
 
 LAB_SHEET = (
     "\ufeffMaize trial;;;;\r\nOven 2, 105 °C;;;;\r\n;;;;\r\nNr;Sample;Weight;Moisture (%);Notes\r\n;;g;%;\r\n"

@@ -10,8 +10,8 @@ from PIL import ExifTags, Image
 
 from tests.packing.making import class_folders, contents, names, noise, photos, records
 from torchcorn import InputError, pack
-from torchcorn.packing.sources import source_stamp
-from torchcorn.records.manifest import read_manifest, read_names
+from torchcorn.packing.kinds import source_stamp
+from torchcorn.records.layouts.manifest import read_manifest, read_names
 from torchcorn.records.photos import Resize, load_photo
 
 

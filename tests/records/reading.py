@@ -1,8 +1,8 @@
 import numpy as np
 
-from torchcorn.records.images import ImageRecords
-from torchcorn.records.locate import find_files
-from torchcorn.records.options import checked_options
+from torchcorn.records.layouts.images import ImageRecords
+from torchcorn.records.layouts.options import checked_options
+from torchcorn.records.sources.locate import find_files
 
 
 def opened(source, split=None, verify=True, **options):

@@ -7,11 +7,11 @@ from tests.records.making import encoded, pictures, write
 from tests.records.reading import everything, opened
 from tests.records.test_images import smooth
 from torchcorn.errors import InputError
-from torchcorn.records.compression import open_records
-from torchcorn.records.examples import kind_of, read_examples
-from torchcorn.records.framing import intact_frames
-from torchcorn.records.verify import verify
-from torchcorn.records.wire import TAGS, find_features, read_numbers
+from torchcorn.records.format.examples import kind_of, read_examples
+from torchcorn.records.format.framing import intact_frames
+from torchcorn.records.format.scanning import TAGS, find_features, read_numbers
+from torchcorn.records.inspection.verify import verify
+from torchcorn.records.sources.compression import open_record_file
 
 KEYS = ["label", "labem", "", "image/encoded", "玉米", "k" * 200]
 
@@ -43,7 +43,7 @@ def test_random_examples_parse_identically(tf, tmp_path):
     for ours, theirs in zip(read_examples(path), examples, strict=True):
         assert {key: list(values) for key, values in ours.items()} == {key: values_of(theirs[key]) for key in theirs}
 
-    (frames,) = intact_frames(open_records(path))
+    (frames,) = intact_frames(open_record_file(path))
     for key, spans in find_features(frames.data, frames.starts, frames.ends, KEYS).items():
         theirs = [features.get(key, tf.train.Feature()) for features in examples]
         strings = {

@@ -9,8 +9,8 @@ import pytest
 from tests.records.making import framed, pictures, raw_records, write
 from tests.records.reading import everything, opened
 from torchcorn.errors import InputError
-from torchcorn.records import cache as copies
-from torchcorn.records import compression
+from torchcorn.records.sources import cache as copies
+from torchcorn.records.sources import compression
 
 IMAGES = pictures(40, (40, 40, 3))
 

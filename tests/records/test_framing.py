@@ -9,10 +9,10 @@ import pytest
 from tests.records.making import encoded, example, flipped, framed, header, pictures, raw_records, write
 from tests.records.reading import everything, opened
 from torchcorn.errors import InputError
-from torchcorn.records import shards
-from torchcorn.records.checksum import masked_crc32c
-from torchcorn.records.examples import read_examples
-from torchcorn.records.verify import verify
+from torchcorn.records.format import shards
+from torchcorn.records.format.checksum import masked_crc32c
+from torchcorn.records.format.examples import read_examples
+from torchcorn.records.inspection.verify import verify
 
 IMAGES = pictures(3, (2, 2, 3))
 RECORDS = raw_records(IMAGES, [3, 1, 2])

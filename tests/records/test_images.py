@@ -11,7 +11,7 @@ from PIL import Image
 from tests.records.making import encoded, example, field, pictures, raw_records, write
 from tests.records.reading import everything, opened
 from torchcorn.errors import InputError
-from torchcorn.records import images as images_module
+from torchcorn.records.layouts import images as images_module
 from torchcorn.records.photos import Resize, load_photo
 
 IMAGES = pictures(4)

@@ -6,9 +6,9 @@ import pytest
 from tests.records.making import encoded, framed, pictures, raw_records, write
 from tests.records.reading import opened
 from torchcorn.errors import InputError
-from torchcorn.records.locate import find_files, find_splits, holds_records
-from torchcorn.records.manifest import Manifest, Split, write_manifest, write_names
+from torchcorn.records.layouts.manifest import Manifest, Split, write_manifest, write_names
 from torchcorn.records.photos import Resize
+from torchcorn.records.sources.locate import find_files, find_splits, holds_records
 
 RECORDS = raw_records(pictures(2))
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from torchcorn import InputError
-from torchcorn.records.manifest import Manifest, Split, read_manifest, read_names, write_manifest, write_names
+from torchcorn.records.layouts.manifest import Manifest, Split, read_manifest, read_names, write_manifest, write_names
 from torchcorn.records.photos import Resize
 
 STORED = {

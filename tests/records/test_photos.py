@@ -11,8 +11,8 @@ import pytest
 from PIL import ExifTags, Image, ImageOps
 
 from torchcorn import InputError
+from torchcorn.records.parallel import MAX_THREADS, map_sharing_slow_work
 from torchcorn.records.photos import Resize, load_photo, load_photos, photo_files
-from torchcorn.records.threads import MAX_THREADS, map_sharing_slow_work
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (20, 30, 3), np.uint8)
 PICTURE = Image.fromarray(PIXELS)

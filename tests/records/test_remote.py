@@ -13,9 +13,9 @@ from tests.records.reading import everything, opened
 from tests.records.s3 import s3, s3_server  # noqa: F401
 from tests.records.test_locate import packed, tfds
 from torchcorn.errors import InputError
-from torchcorn.records.cache import cache_folder
-from torchcorn.records.locate import find_splits
-from torchcorn.records.verify import verify
+from torchcorn.records.inspection.verify import verify
+from torchcorn.records.sources.cache import cache_folder
+from torchcorn.records.sources.locate import find_splits
 
 ROOT = Path(__file__).parents[2]
 IMAGES = pictures(20, (32, 32, 3))

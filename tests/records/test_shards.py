@@ -16,9 +16,9 @@ only_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs resource 
 def run_limited(limit, value, code, *arguments):
     prelude = f"""
 import resource, sys, numpy as np
-from torchcorn.records.images import ImageRecords
-from torchcorn.records.locate import find_files
-from torchcorn.records.options import Options
+from torchcorn.records.layouts.images import ImageRecords
+from torchcorn.records.sources.locate import find_files
+from torchcorn.records.layouts.options import Options
 resource.setrlimit(resource.{limit}, ({value}, {value}))
 records = ImageRecords(find_files(sys.argv[1]), Options())
 order = np.random.default_rng(0).permutation(len(records))

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from torchcorn.records.writing import encode_example, write_records
+from torchcorn.records.format.writing import encode_example, write_records
 
 
 def test_protobuf_parses_our_examples():

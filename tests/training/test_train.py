@@ -9,7 +9,7 @@ import torch
 import torchcorn
 from tests.helpers import TINY, make_photos, sets
 from torchcorn.recipe.files import load_recipe
-from torchcorn.records.writing import encode_example, write_records
+from torchcorn.records.format.writing import encode_example, write_records
 from torchcorn.runs.folder import Run, open_checkpoint
 from torchcorn.runs.metrics import read_metrics
 from torchcorn.training.job import prepare_job

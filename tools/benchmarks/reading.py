@@ -17,8 +17,8 @@ import psutil
 from PIL import Image
 
 from tools.benchmarks.pairs import race, show
+from torchcorn.records.format.writing import encode_example, write_records
 from torchcorn.records.photos import Resize, load_photo, photo_files
-from torchcorn.records.writing import encode_example, write_records
 
 BATCH = 100
 SHUFFLE_BUFFER = 1000

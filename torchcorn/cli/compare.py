@@ -25,8 +25,8 @@ def command(
     about a minute, gives accuracy, time and memory. --set train.steps=N and --set train.batch_size=N fix both runs.
     Exits with 1 if the two sides differ.
     """
-    from torchcorn.interop.compare import compare
-    from torchcorn.reporting.comparison import comparison_tables
+    from torchcorn.comparing.compare import compare
+    from torchcorn.reporting.comparison_section import comparison_tables
 
     result = compare(recipe, data, overrides, python=python, out=out)
     if as_json:

@@ -20,7 +20,7 @@ def command(run: str, out: str, format_name: str | None, weights: str, as_json: 
 
     The file is reloaded and checked against the model before it gets its name.
     """
-    from torchcorn.interop.export import export
+    from torchcorn.exporting.export import export
 
     path = export(run, out, format_name, weights)
     if as_json:

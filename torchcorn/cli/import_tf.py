@@ -29,7 +29,7 @@ def command(checkpoint: Path, run: Path, as_json: bool, **options: Any) -> None:
 
     CHECKPOINT is a folder, a prefix such as model-150, or its .index, .data or .meta file.
     """
-    from torchcorn.interop.import_tf import UNSAID_HEADING, import_tf
+    from torchcorn.importing.import_tf import UNSAID_HEADING, import_tf
 
     imported = import_tf(checkpoint, run, **options)
     if as_json:

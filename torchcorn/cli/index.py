@@ -14,7 +14,7 @@ def command(paths: tuple[str, ...], out: Path | None, as_json: bool) -> None:
 
     Every checksum is checked first. torchcorn itself needs no index.
     """
-    from torchcorn.records.index import checked_indexes, write_indexes
+    from torchcorn.records.format.index import checked_indexes, write_indexes
 
     indexes = checked_indexes(paths, out)
     write_indexes(indexes)

@@ -8,7 +8,7 @@ from torchcorn.errors import InputError, some_of
 from torchcorn.terminal import printable
 
 if TYPE_CHECKING:
-    from torchcorn.records.summary import Summary
+    from torchcorn.records.inspection.summary import Summary
 
 _MAX_LABEL_ROWS = 100
 _BAR_WIDTH = 30
@@ -35,9 +35,9 @@ def command(
 
     A PATH is a record file, a folder, a glob or an address such as s3://bucket/records.
     """
-    from torchcorn.records.locate import find_groups
-    from torchcorn.records.options import checked_options
-    from torchcorn.records.summary import summarise
+    from torchcorn.records.inspection.summary import summarise
+    from torchcorn.records.layouts.options import checked_options
+    from torchcorn.records.sources.locate import find_groups
 
     if sheet and sheet.suffix.lower() != ".png":  # `--sheet *.tfrecords` must not overwrite records
         raise InputError(f"--sheet takes the name of a .png file, not {sheet}.")
@@ -51,7 +51,7 @@ def command(
             click.echo("\n" * bool(position) + printable(summary.source))
             _print_summary(summary)
     if sheet:
-        from torchcorn.records.sheet import write_sheet
+        from torchcorn.records.inspection.sheet import write_sheet
 
         if not (sets := [(summary.source, records) for summary, records in results if records]):
             raise InputError("No images could be read, so no contact sheet was drawn.")
@@ -67,7 +67,7 @@ def _sizes(shape: str) -> list[int]:
 
 
 def _print_summary(summary: "Summary") -> None:
-    from torchcorn.records.options import shape_text
+    from torchcorn.records.layouts.options import shape_text
 
     def extent(least: int, most: int) -> str:
         return f"{least:,}" if least == most else f"{least:,} to {most:,}"

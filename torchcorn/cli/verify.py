@@ -12,7 +12,7 @@ def command(paths: tuple[str, ...], as_json: bool) -> None:
 
     A PATH is a record file, a folder, a glob or an address such as s3://bucket/records. Exits with 1 on damage.
     """
-    from torchcorn.records.verify import verify
+    from torchcorn.records.inspection.verify import verify
 
     result = verify(paths, show_progress=True)
     if as_json:

@@ -10,11 +10,11 @@ import torch
 from torch.utils.data import Dataset, default_collate, get_worker_info
 
 from torchcorn.errors import InputError
-from torchcorn.records.images import ImageRecords
-from torchcorn.records.locate import Source, find_files
-from torchcorn.records.options import LayoutError, checked_options
+from torchcorn.records.layouts.images import ImageRecords
+from torchcorn.records.layouts.options import LayoutError, checked_options
+from torchcorn.records.parallel import map_in_order
 from torchcorn.records.photos import Resize
-from torchcorn.records.threads import map_in_order
+from torchcorn.records.sources.locate import Source, find_files
 
 Indices = Sequence[int] | np.ndarray | torch.Tensor
 

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
+from torchcorn.data.opening import DataSource
 from torchcorn.data.samples import Samples
-from torchcorn.data.sources import DataSource
 from torchcorn.errors import InputError
 from torchcorn.evaluation.held_out import open_test_set
 from torchcorn.evaluation.outputs import model_outputs
 from torchcorn.evaluation.scores import Scores, gives_one_answer, score
-from torchcorn.exporting.loading import Model, model_from, open_model
+from torchcorn.exporting.loading import OpenModel, model_from, open_model
 from torchcorn.packing.folders import label_candidates
 from torchcorn.recipe.files import load_recipe
 from torchcorn.runs.checkpoint import DamagedCheckpoint, read_checkpoint
@@ -69,7 +69,7 @@ def watch(
 
 
 def held_out_samples(
-    model: Model, run: str | os.PathLike[str], data: DataSource, overrides: Iterable[str] = ()
+    model: OpenModel, run: str | os.PathLike[str], data: DataSource, overrides: Iterable[str] = ()
 ) -> AbstractContextManager[Samples]:
     overrides = list(overrides)
     if others := [override for override in overrides if not override.strip().startswith("data.")]:
@@ -78,19 +78,19 @@ def held_out_samples(
     return open_test_set(data, model.info, settings, run_of(run).packed_folder)
 
 
-def outputs_of(model: Model, samples: Samples) -> np.ndarray:
+def outputs_of(model: OpenModel, samples: Samples) -> np.ndarray:
     with progress("Evaluating", len(samples)) as advance:
         return model_outputs(model.predictor, samples, model.device, advance)
 
 
-def scores_of(model: Model, outputs: np.ndarray, samples: Samples) -> Scores:
+def scores_of(model: OpenModel, outputs: np.ndarray, samples: Samples) -> Scores:
     answer = gives_one_answer(model.info.card, outputs)
     if answer is not None and np.ptp(samples.targets) > 0:
         logger.warning("The model gives one answer, %s, for every image.", answer)
     return {"step": model.step, "weights": model.weights, **score(model.info.card, outputs, samples.targets)}
 
 
-def _training_only(model: Model, data: DataSource) -> list[str]:
+def _training_only(model: OpenModel, data: DataSource) -> list[str]:
     """Overrides that clear what the recipe says of the training photos' label file, where `data` is other photos.
 
     That file would label any photo of the same name, such as IMG_0001.jpg, and another file may order its columns

@@ -11,14 +11,14 @@ import numpy as np
 from msgspec.structs import replace
 
 from torchcorn.data.dataset import TFRecordDataset
+from torchcorn.data.opening import DataSource, open_records, pack_once, packed_name, with_packed_group, without_layout
 from torchcorn.data.samples import Samples, image_shape, samples_for
-from torchcorn.data.sources import DataSource, open_records, pack_once, packed_name, with_packed_group, without_layout
 from torchcorn.errors import InputError
 from torchcorn.evaluation.outputs import batch_size_for
 from torchcorn.packing.split import group_keys
 from torchcorn.recipe.settings import Data
-from torchcorn.records.locate import find_splits, holds_records
-from torchcorn.records.manifest import read_manifest
+from torchcorn.records.layouts.manifest import read_manifest
+from torchcorn.records.sources.locate import find_splits, holds_records
 from torchcorn.runs.card import RunInfo
 
 logger = logging.getLogger(__name__)

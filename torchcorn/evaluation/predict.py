@@ -13,7 +13,7 @@ import torch
 
 from torchcorn.errors import InputError
 from torchcorn.evaluation.outputs import batch_size_for, log_probabilities
-from torchcorn.exporting.loading import Model, open_model
+from torchcorn.exporting.loading import OpenModel, open_model
 from torchcorn.records.photos import load_photos, photo_files
 from torchcorn.terminal import progress
 
@@ -62,7 +62,7 @@ def _find_photos(sources: Iterable[PathLike]) -> Iterator[Path]:
         yield from found
 
 
-def _answers(model: Model, pixels: np.ndarray) -> list[dict[str, Any]]:
+def _answers(model: OpenModel, pixels: np.ndarray) -> list[dict[str, Any]]:
     with torch.no_grad():
         outputs = model.predictor(torch.from_numpy(pixels).permute(0, 3, 1, 2).to(model.device)).cpu().double().numpy()
     card = model.info.card

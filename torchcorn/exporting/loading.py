@@ -38,7 +38,7 @@ class ExportedPredictor(nn.Module):
 
 
 @dataclass(frozen=True)
-class Model:
+class OpenModel:
     predictor: Predictor | ExportedPredictor
     info: RunInfo
     step: int
@@ -51,7 +51,7 @@ def load(model: str | os.PathLike[str], weights: str = "ema", device: str = "cpu
     return open_model(model, weights, device).predictor
 
 
-def open_model(source: str | os.PathLike[str], weights: str = "ema", device: str = "cpu") -> Model:
+def open_model(source: str | os.PathLike[str], weights: str = "ema", device: str = "cpu") -> OpenModel:
     path = Path(source)
     if path.is_file() and path.suffix != ".safetensors":
         model = open_export(path, device)
@@ -64,14 +64,14 @@ def open_model(source: str | os.PathLike[str], weights: str = "ema", device: str
     return model_from(checkpoint, weights, device)
 
 
-def model_from(checkpoint: Checkpoint, weights: str, device: str = "cpu") -> Model:
+def model_from(checkpoint: Checkpoint, weights: str, device: str = "cpu") -> OpenModel:
     target = open_device(device)
     predictor = predictor_from(checkpoint, weights)
     predictor = (predictor.float() if target.type == "mps" else predictor).to(target)
-    return Model(predictor, checkpoint.info, checkpoint.step, weights if checkpoint.averages else "raw", target)
+    return OpenModel(predictor, checkpoint.info, checkpoint.step, weights if checkpoint.averages else "raw", target)
 
 
-def open_export(path: Path, device: str = "cpu") -> Model:
+def open_export(path: Path, device: str = "cpu") -> OpenModel:
     target = open_device(device)
     try:
         function, text = FORMATS[_format_of(path)].load(path, target)
@@ -86,7 +86,7 @@ def open_export(path: Path, device: str = "cpu") -> Model:
             f"{path} has export format {version}, and this torchcorn reads up to {EXPORT_VERSION}. Upgrade torchcorn."
         )
     predictor = ExportedPredictor(function, description.info.card).eval()
-    return Model(predictor, description.info, description.step, description.weights, target)
+    return OpenModel(predictor, description.info, description.step, description.weights, target)
 
 
 def _format_of(path: Path) -> str:

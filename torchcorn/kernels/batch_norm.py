@@ -11,7 +11,7 @@ from torchcorn.kernels.dispatch import channels_last, kernels_apply, needs_stock
 from torchcorn.kernels.threads import count_parts
 
 if TYPE_CHECKING:
-    from torchcorn.kernels.native.normalisation import Batch
+    from torchcorn.kernels.native.normalisation import NormShape
 
 _CHANNEL_MULTIPLE = 16  # of every blocking's lanes
 
@@ -39,17 +39,17 @@ def batch_norm(
         output = functional.batch_norm(images, *per_channel, training=True, momentum=momentum, eps=epsilon)
         return output.relu() if relu else output
 
-    from torchcorn.kernels.native.normalisation import Batch
+    from torchcorn.kernels.native.normalisation import NormShape
 
     images = channels_last(images)
-    batch = Batch(images.numel() // images.shape[1], images.shape[1], relu)
+    batch = NormShape(images.numel() // images.shape[1], images.shape[1], relu)
     mean, variance = _moments(batch, images.detach())
     running_mean.lerp_(mean, momentum)
     running_variance.lerp_(variance * (batch.pixels / (batch.pixels - 1)), momentum)
     return _BatchNorm.apply(images, weight, bias, batch, mean, variance, epsilon)
 
 
-def _group_sums(kernel: Any, batch: "Batch", *operands: torch.Tensor) -> torch.Tensor:
+def _group_sums(kernel: Any, batch: "NormShape", *operands: torch.Tensor) -> torch.Tensor:
     from torchcorn.kernels.native.normalisation import GROUP
 
     groups = -(-batch.pixels // GROUP)
@@ -58,7 +58,7 @@ def _group_sums(kernel: Any, batch: "Batch", *operands: torch.Tensor) -> torch.T
     return sums
 
 
-def _moments(batch: "Batch", images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _moments(batch: "NormShape", images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     from torchcorn.kernels.native.normalisation import GROUP, sum_moments
 
     sums, squares = _group_sums(sum_moments, batch, images).unbind(1)
@@ -83,7 +83,7 @@ class _BatchNorm(torch.autograd.Function):
         images: torch.Tensor,
         weight: torch.Tensor,
         bias: torch.Tensor,
-        batch: "Batch",
+        batch: "NormShape",
         mean: torch.Tensor,
         variance: torch.Tensor,
         epsilon: float,

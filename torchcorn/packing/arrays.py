@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from torchcorn.errors import InputError, some_of
-from torchcorn.packing.samples import Sample, Source
+from torchcorn.packing.entries import Sample, Source
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from torchcorn.errors import InputError, some_of
 from torchcorn.packing.classes import all_numbers
-from torchcorn.packing.samples import SPLITS, Sample, Source
+from torchcorn.packing.entries import SPLITS, Sample, Source
 from torchcorn.packing.split import classes_are_thin, group_keys, hold_out, merge_groups
 from torchcorn.spelling import option
 

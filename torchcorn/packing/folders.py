@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torchcorn.errors import InputError, some_of
 from torchcorn.packing.classes import order_classes, portable_name
+from torchcorn.packing.entries import SPLIT_SPELLINGS, Sample, Source, refuse_or_skip
 from torchcorn.packing.label_file import (
     LabelOptions,
     label_photos,
@@ -14,8 +15,7 @@ from torchcorn.packing.label_file import (
     tables_of_photos,
     tables_of_samples,
 )
-from torchcorn.packing.samples import SPLIT_SPELLINGS, Sample, Source, refuse_or_skip
-from torchcorn.records.manifest import read_manifest
+from torchcorn.records.layouts.manifest import read_manifest
 from torchcorn.records.photos import photo_files, visible_entries
 from torchcorn.spelling import option
 

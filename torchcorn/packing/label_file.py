@@ -9,6 +9,7 @@ from unicodedata import normalize
 
 from torchcorn.errors import InputError, some_of
 from torchcorn.packing.classes import class_value
+from torchcorn.packing.entries import SPLIT_SPELLINGS, Sample, refuse_or_skip
 from torchcorn.packing.label_table import (
     MAX_LABEL_FILE_BYTES,
     PhotoIndex,
@@ -19,7 +20,6 @@ from torchcorn.packing.label_table import (
     read_text,
 )
 from torchcorn.packing.label_values import DecimalMark, class_names
-from torchcorn.packing.samples import SPLIT_SPELLINGS, Sample, refuse_or_skip
 from torchcorn.packing.shots import shots_by_sample
 from torchcorn.spelling import option
 

@@ -11,18 +11,18 @@ from unicodedata import normalize
 from torchcorn.errors import InputError, some_of
 from torchcorn.packing.assign import assign_splits, original_splits
 from torchcorn.packing.classes import portable_name
+from torchcorn.packing.entries import Sample, Source, refuse_or_skip
+from torchcorn.packing.kinds import read_source
 from torchcorn.packing.label_file import LabelOptions
 from torchcorn.packing.label_values import DecimalMark
-from torchcorn.packing.publish import check_free, staged
-from torchcorn.packing.samples import Sample, Source, refuse_or_skip
 from torchcorn.packing.shots import shot_group
-from torchcorn.packing.sources import read_source
 from torchcorn.packing.split import group_keys, random_stream
 from torchcorn.packing.spool import Spooled, read_spool, write_spool
-from torchcorn.records.manifest import MANIFEST_NAME, Encoding, Manifest, Split, write_manifest, write_names
+from torchcorn.packing.staging import check_free, staged
+from torchcorn.records.format.writing import encode_example, write_records
+from torchcorn.records.layouts.manifest import MANIFEST_NAME, Encoding, Manifest, Split, write_manifest, write_names
+from torchcorn.records.parallel import map_in_order
 from torchcorn.records.photos import Filter, Fit, Resize
-from torchcorn.records.threads import map_in_order
-from torchcorn.records.writing import encode_example, write_records
 from torchcorn.spelling import option
 from torchcorn.terminal import progress
 

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 
 from torchcorn.packing.classes import class_value
-from torchcorn.packing.samples import Source
+from torchcorn.packing.entries import Source
 from torchcorn.packing.split import MANY_CLASSES, group_keys
 from torchcorn.spelling import option
 

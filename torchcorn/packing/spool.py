@@ -11,10 +11,10 @@ import numpy as np
 from PIL import Image
 
 from torchcorn.errors import InputError
-from torchcorn.packing.samples import Sample, refuse_or_skip
-from torchcorn.records.manifest import Encoding
+from torchcorn.packing.entries import Sample, refuse_or_skip
+from torchcorn.records.layouts.manifest import Encoding
+from torchcorn.records.parallel import map_sharing_slow_work
 from torchcorn.records.photos import Resize, load_photo, resize_pixels
-from torchcorn.records.threads import map_sharing_slow_work
 from torchcorn.terminal import progress
 
 _SAVE_OPTIONS = {"jpeg": {"quality": 95, "subsampling": 0}, "png": {"compress_level": 3}}

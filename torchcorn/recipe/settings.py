@@ -30,6 +30,7 @@ class Data(_Section, frozen=True):
     validation_first: Steps = 0
     split_seed: Seed = 0
     group: str | None = None
+    group_column: str | int | None = None
     labels: str | None = None
     label_column: str | int | None = None
     decimal: Literal["point", "comma"] | None = None
@@ -38,8 +39,9 @@ class Data(_Section, frozen=True):
     image_key: str | None = None
     label_key: str | None = None
     shape: tuple[Count, Count, Count] | None = None
-    dtype: Literal["uint8", "uint16", "float32"] | None = None
+    dtype: Literal["uint8", "uint16", "int16", "int32", "int64", "float16", "float32", "float64"] | None = None
     pixel_range: tuple[Number, Number] | None = None
+    channel_order: Literal["rgb", "bgr"] | None = None  # Of the records' pixels. Every model takes RGB.
 
     def __post_init__(self) -> None:
         if self.validation and self.validation_first:

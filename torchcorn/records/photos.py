@@ -13,7 +13,7 @@ import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
 from torchcorn.errors import InputError, import_extra
-from torchcorn.records.threads import map_sharing_slow_work
+from torchcorn.records.parallel import map_sharing_slow_work
 
 Fit = Literal["stretch", "crop", "pad"]
 Filter = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]

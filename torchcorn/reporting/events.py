@@ -15,7 +15,7 @@ from torch import Tensor
 
 from torchcorn.recipe.layers import kind
 from torchcorn.recipe.shapes import Placed
-from torchcorn.records.writing import frame_record
+from torchcorn.records.format.writing import frame_record
 from torchcorn.reporting.pictures import png_bytes
 from torchcorn.runs.metrics import Row
 

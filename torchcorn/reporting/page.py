@@ -11,7 +11,7 @@ import msgspec
 
 from torchcorn import __version__
 from torchcorn.atomic import atomic_path
-from torchcorn.data.sources import DataSource
+from torchcorn.data.opening import DataSource
 from torchcorn.errors import InputError
 from torchcorn.reporting.pictures import curves, figure_bytes, run_colour
 from torchcorn.reporting.run_section import run_section
@@ -56,7 +56,7 @@ def report(
 
 
 def _comparison_section(path: Path) -> dict[str, Any]:
-    from torchcorn.reporting.comparison import comparison_figure, comparison_tables
+    from torchcorn.reporting.comparison_section import comparison_figure, comparison_tables
 
     try:
         result = msgspec.json.decode(path.read_bytes())

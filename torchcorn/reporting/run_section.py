@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from torchcorn.data.opening import DataSource
 from torchcorn.data.samples import Samples
-from torchcorn.data.sources import DataSource
 from torchcorn.errors import InputError
 from torchcorn.evaluation.evaluate import held_out_samples, outputs_of, scores_of
 from torchcorn.evaluation.outputs import log_probabilities
 from torchcorn.evaluation.scores import headline
 from torchcorn.evaluation.tables import detail_table
-from torchcorn.exporting.loading import Model, model_from
+from torchcorn.exporting.loading import OpenModel, model_from
 from torchcorn.recipe.files import dump_recipe
 from torchcorn.reporting.pictures import png_bytes, predicted_against_true
 from torchcorn.runs.card import ModelCard
@@ -50,14 +50,14 @@ def run_section(path: Path, data: DataSource | None, overrides: list[str]) -> di
         return section
 
 
-def _own_data(model: Model, run: Run) -> DataSource:
+def _own_data(model: OpenModel, run: Run) -> DataSource:
     trained_on = model.info.data
     if trained_on is None or not trained_on.has_test_split:
         raise InputError("the run has no test data.")
     return run.packed_folder / trained_on.packed if trained_on.packed else trained_on.source
 
 
-def _scored(model: Model, samples: Samples) -> dict[str, Any]:
+def _scored(model: OpenModel, samples: Samples) -> dict[str, Any]:
     card, outputs = model.info.card, outputs_of(model, samples)
     scores = scores_of(model, outputs, samples)
     section = {"headline": headline(scores), "table": detail_table(scores), "mistakes": _worst(card, outputs, samples)}

@@ -12,8 +12,7 @@ from msgspec.structs import replace
 
 from torchcorn import __version__
 from torchcorn.data.dataset import TFRecordDataset
-from torchcorn.data.samples import Samples, image_shape, record_values, samples_for, whole_labels
-from torchcorn.data.sources import (
+from torchcorn.data.opening import (
     DataSource,
     open_records,
     pack_once,
@@ -22,11 +21,12 @@ from torchcorn.data.sources import (
     with_packed_group,
     without_layout,
 )
+from torchcorn.data.samples import Samples, image_shape, record_values, samples_for, whole_labels
 from torchcorn.errors import InputError, some_of
 from torchcorn.recipe.settings import Recipe
-from torchcorn.records.locate import find_splits, holds_records
-from torchcorn.records.naming import split_named
 from torchcorn.records.photos import Resize
+from torchcorn.records.sources.locate import find_splits, holds_records
+from torchcorn.records.sources.naming import split_named
 from torchcorn.runs.card import ModelCard, RunInfo, TrainingData
 from torchcorn.training.team import ALONE, Team
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from torchcorn.data.batches import Batches
-from torchcorn.data.sources import PACKED_NAME_LENGTH, DataSource
+from torchcorn.data.opening import PACKED_NAME_LENGTH, DataSource
 from torchcorn.errors import InputError, Interrupted
 from torchcorn.evaluation.scores import gives_one_answer
 from torchcorn.model.devices import open_device, warn_if_bfloat16_is_slow

@@ -18,19 +18,19 @@ GROUP = 128
 _MEAN, _SCALE, _SHIFT, _SLOPE, _OFFSET = range(5)
 
 
-class Batch(NamedTuple):
+class NormShape(NamedTuple):
     pixels: int
     channels: int  # a multiple of LANES
     relu: bool
 
 
 @helper
-def _term(batch: Batch, terms: Floats, row: int) -> Vector:
+def _term(batch: NormShape, terms: Floats, row: int) -> Vector:
     return load(terms + row * batch.channels)
 
 
 @helper
-def _normalise(batch: Batch, terms: Floats, value: Vector, passed: Vector) -> tuple[Vector, Vector, Vector]:
+def _normalise(batch: NormShape, terms: Floats, value: Vector, passed: Vector) -> tuple[Vector, Vector, Vector]:
     """c and y; and `passed`, with zeros where ReLU cuts."""
     centred = value - _term(batch, terms, _MEAN)
     output = multiply_add(centred, _term(batch, terms, _SCALE), _term(batch, terms, _SHIFT))
@@ -42,13 +42,13 @@ def _normalise(batch: Batch, terms: Floats, value: Vector, passed: Vector) -> tu
 
 
 @helper
-def _add_sums(batch: Batch, sums: Floats, value: Vector, factor: Vector) -> None:
+def _add_sums(batch: NormShape, sums: Floats, value: Vector, factor: Vector) -> None:
     store(sums, load(sums) + value)
     store(sums + batch.channels, multiply_add(value, factor, load(sums + batch.channels)))
 
 
 @Kernel
-def sum_moments(part: int, first: int, last: int, batch: Batch, images: Floats, all_sums: Floats) -> None:
+def sum_moments(part: int, first: int, last: int, batch: NormShape, images: Floats, all_sums: Floats) -> None:
     """Sum d and d d for each group, where d is x less the group's first pixel: a large mean then costs no digits."""
     channels = batch.channels
     for group in range(first, last):
@@ -61,7 +61,7 @@ def sum_moments(part: int, first: int, last: int, batch: Batch, images: Floats, 
 
 
 @Kernel
-def forward(part: int, first: int, last: int, batch: Batch, terms: Floats, images: Floats, output: Floats) -> None:
+def forward(part: int, first: int, last: int, batch: NormShape, terms: Floats, images: Floats, output: Floats) -> None:
     for pixel in range(first, last):
         for lane in range(0, batch.channels, LANES):
             at = pixel * batch.channels + lane
@@ -71,7 +71,14 @@ def forward(part: int, first: int, last: int, batch: Batch, terms: Floats, image
 
 @Kernel
 def sum_gradients(
-    part: int, first: int, last: int, batch: Batch, terms: Floats, images: Floats, gradient: Floats, all_sums: Floats
+    part: int,
+    first: int,
+    last: int,
+    batch: NormShape,
+    terms: Floats,
+    images: Floats,
+    gradient: Floats,
+    all_sums: Floats,
 ) -> None:
     """Sum g and g c for each group."""
     channels = batch.channels
@@ -87,7 +94,7 @@ def sum_gradients(
 
 @Kernel
 def backward(
-    part: int, first: int, last: int, batch: Batch, terms: Floats, images: Floats, gradient: Floats, result: Floats
+    part: int, first: int, last: int, batch: NormShape, terms: Floats, images: Floats, gradient: Floats, result: Floats
 ) -> None:
     for pixel in range(first, last):
         for lane in range(0, batch.channels, LANES):

@@ -1,0 +1,1 @@
+"""A TensorFlow model becomes a run."""

@@ -1,1 +1,0 @@
-"""TensorFlow checkpoints, graphs and the comparison."""

@@ -1,0 +1,1 @@
+"""What a set of records holds, and what is wrong with it."""

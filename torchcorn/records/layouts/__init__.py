@@ -1,0 +1,1 @@
+"""How a record's bytes become an image and a label."""

@@ -1,0 +1,266 @@
+"""A set of records read as labelled images, in NumPy."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from torchcorn.errors import InputError, some_of
+from torchcorn.records.format.examples import NOT_AN_EXAMPLE, parse_example
+from torchcorn.records.format.framing import Damage, RecordFile, intact_frames, place, walk
+from torchcorn.records.format.scanning import find_features
+from torchcorn.records.format.shards import Shards
+from torchcorn.records.layouts.columns import SCATTERED, Columns, pixel_bytes, read_texts
+from torchcorn.records.layouts.encoded import decode_into, problem_of, shape_problem, usual_format
+from torchcorn.records.layouts.keys import Keys, choose_keys
+from torchcorn.records.layouts.labels import numeric_labels, text_labels
+from torchcorn.records.layouts.metadata import Metadata, metadata_of
+from torchcorn.records.layouts.options import CHANNELS, LayoutError, Options, how_to_pass, shape_text
+from torchcorn.records.layouts.raw import Shape, conventional_range, raw_layout
+from torchcorn.records.parallel import map_in_order
+from torchcorn.records.photos import MAX_PIXELS, Resize, load_photo
+from torchcorn.records.sources.compression import open_record_file
+
+logger = logging.getLogger(__name__)
+
+KEPT_RESIZED_BYTES = 2**29  # resizing costs milliseconds an image, so later epochs reuse this much of it
+_ARRAY_OVERHEAD_BYTES = 600
+_SAMPLE_RECORDS = 16
+_RANGE_SAMPLE_BYTES = 2**24
+_THREADED_PIXELS = 48 * 48  # smaller images decode faster than threads can take turns
+
+
+class ImageRecords:
+    """`shape` is that of every image as read, or None if they differ. `labels` is None if there are none."""
+
+    def __init__(self, paths: Sequence[Path], options: Options, verify: bool = True) -> None:
+        files = list(map_in_order(open_record_file, paths, chunk=1))
+        self._paths = [path.absolute() for path in paths]
+        self.options, self._metadata = options, metadata_of(self._paths)
+        self.keys, self.format = _first_look(files, options, self._metadata, verify)
+        self.dtype = "float32" if self.keys.image.kind == "float32" else options.dtype or "uint8"
+        columns = Columns(self.keys, self.format is not None, self.dtype)
+        self.shards = Shards(files, verify, columns.add)
+        if problem := self._metadata.wrong_count(self._paths, len(self)):
+            raise InputError(f"{self._where(len(self) - 1)}: {problem}.")
+        self._spans = columns.take("spans")
+
+        self.shape_is_assumed = False
+        self.stored_shapes = self._find_shapes(columns.take("sizes"))  # one row for all records, or one for each
+        self.shape, self.applied_resize = self._output_shape()
+        self.resize = self.applied_resize or (self._metadata.resize if self.shape == self._metadata.shape else None)
+        self._resized: dict[int, np.ndarray] = {}
+        self.labels, self.classes = self._find_labels(columns.take("labels"), list(columns.label_texts))
+
+    def __len__(self) -> int:
+        return len(self.shards)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**self.__dict__, "_resized": {}}
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether reading is enough work to share among threads."""
+        pixels = self.stored_shapes[0, 0] * float(self.stored_shapes[0, 1])
+        return self.applied_resize is not None or (self.format is not None and pixels >= _THREADED_PIXELS)
+
+    def read(self, indices: np.ndarray, threads: bool = True) -> np.ndarray:
+        """These images as one NHWC array."""
+        if self.shape is None:
+            raise self._mixed_sizes()
+        images = self._image_bytes(indices)
+        if self.format is None and self.applied_resize is None:
+            return self._raw_pixels(images, self.shape)
+        pixels = np.empty((len(images), *self.shape), np.uint8)
+
+        def fill(row: int) -> None:
+            self._decode(pixels[row], images[row], indices[row])
+
+        rows = range(len(images))
+        list(map_in_order(fill, rows, chunk=4) if threads and self.is_slow and len(rows) > 4 else map(fill, rows))
+        return pixels
+
+    def read_one(self, index: int) -> np.ndarray:
+        """One HWC image, at its own size if the sizes differ and nothing resizes them."""
+        indices = np.array([index])
+        if self.shape is not None:
+            return self.read(indices)[0]
+        images = self._image_bytes(indices)
+        height, width, channels = self.stored_shapes[index].tolist()
+        if self.format is None:
+            return self._raw_pixels(images, (height, width, channels))[0]
+        pixels = np.empty((height, width, self._channels), np.uint8)
+        self._decode(pixels, images[0], index)
+        return pixels
+
+    @cached_property
+    def pixel_range(self) -> tuple[float, float]:
+        """The stored values of black and white."""
+        if self.options.pixel_range or self.dtype == "uint8":
+            return self.options.pixel_range or (0, 255)
+        count = max(_SAMPLE_RECORDS, _RANGE_SAMPLE_BYTES // int(self._spans[0, 1] - self._spans[0, 0]))
+        sample = np.frombuffer(b"".join(self._image_bytes(self.shards.spread(count))), self.dtype)
+        return conventional_range(sample, self.shards.files[0].address)
+
+    @cached_property
+    def names(self) -> list[str] | None:
+        """The file that each record was made from."""
+        if (names := self._metadata.names(self._paths)) and len(names) == len(self):
+            return names
+        if (key := self.keys.name) is None:
+            return None
+        with suppress(LayoutError):  # some records have no name
+            return [
+                text.decode(errors="replace")
+                for file in self.shards.files
+                for frames in intact_frames(file)
+                for found in find_features(frames.data, frames.starts, frames.ends, [key.name]).values()
+                for text in read_texts(frames, found, key, lambda _, problem: LayoutError(problem))
+            ]
+        return None
+
+    @cached_property
+    def _channels(self) -> int:
+        return int(self.stored_shapes[:, 2].max())
+
+    def _where(self, index: int) -> str:
+        """A record's place for a complaint about it, unless it is damaged: then that is raised."""
+        self.shards.read(np.array([index]))
+        damage = self.shards.damage(index, "")
+        return place(damage.file, damage.record or 0, damage.offset or 0)
+
+    def _image_bytes(self, indices: np.ndarray) -> list[memoryview]:
+        payloads = self.shards.read(indices)
+        starts, ends = self._spans.take(indices, axis=0).T.tolist()
+        return [
+            payload[start:end] if start != SCATTERED else self._gathered(payload)
+            for payload, start, end in zip(payloads, starts, ends, strict=True)
+        ]
+
+    def _gathered(self, payload: memoryview) -> memoryview:
+        return memoryview(pixel_bytes((parse_example(bytes(payload)) or {})[self.keys.image.name], self.dtype))
+
+    def _raw_pixels(self, images: list[memoryview], shape: Shape) -> np.ndarray:
+        height, width, channels = shape
+        values = np.frombuffer(bytearray().join(images), self.dtype)
+        if self.options.planar:
+            return np.ascontiguousarray(values.reshape(-1, channels, height, width).transpose(0, 2, 3, 1))
+        return values.reshape(-1, height, width, channels)
+
+    def _decode(self, pixels: np.ndarray, image: memoryview, index: int) -> None:
+        try:
+            if self.applied_resize is None:
+                decode_into(pixels, image)
+            elif index in self._resized:
+                pixels[...] = self._resized[index]
+            else:
+                photo = bytes(image) if self.format else _as_netpbm(image, self.stored_shapes[index])
+                pixels[...] = resized = load_photo(photo, self.applied_resize)
+                if len(self._resized) * (resized.nbytes + _ARRAY_OVERHEAD_BYTES) < KEPT_RESIZED_BYTES:
+                    self._resized[index] = resized
+        except InputError as error:
+            raise self.shards.damage(index, problem_of(error)).error() from error
+
+    def _find_shapes(self, sizes: np.ndarray) -> np.ndarray:
+        if self.format is not None:
+            if self.dtype != "uint8":
+                raise LayoutError(f"{self._where(0)}: {self.format} images are read as uint8; pass no dtype.")
+            areas = sizes[:, 0].astype(np.int64) * sizes[:, 1]
+            for index in np.flatnonzero((areas == 0) | (areas > MAX_PIXELS))[:1]:
+                raise InputError(f"{self._where(index)}: {shape_problem(sizes[index])}.")
+            self._check_one_of_each(sizes[:, 2])
+            self._check_one_of_each(areas.clip(areas.min(), areas.min() + 1))
+            return sizes[:1] if (sizes == sizes[0]).all() else sizes
+        options, lengths = self.options, self._spans[:, 1] - self._spans[:, 0]
+        if self.keys.image.kind != "bytes":
+            options = replace(options, dtype=self.dtype)
+        if options.shape is None and (shape := self._metadata.shape) and np.prod(shape) == lengths[0]:
+            options = replace(options, shape=shape)
+        samples = self._image_bytes(self.shards.spread(_SAMPLE_RECORDS))
+        layout = raw_layout(lengths, sizes if len(sizes) else None, samples, options, self._where)
+        self.dtype, self.shape_is_assumed = layout.dtype, layout.assumed
+        return layout.shapes
+
+    def _output_shape(self) -> tuple[Shape | None, Resize | None]:
+        """The shape that images are read at, and the resize that gives it if they are not stored so."""
+        stored, wanted, resize = self.stored_shapes, self.options.shape, self.options.resize
+        one_size = bool((stored[:, :2] == stored[0, :2]).all())
+        shape = (int(stored[0, 0]), int(stored[0, 1]), self._channels)
+        if self.format is None:
+            if len(stored) == 1:
+                return shape, None
+            if self.dtype != "uint8" or not np.isin(stored[:, 2], CHANNELS).all():
+                return None, None
+        elif one_size and wanted in (None, shape):
+            return shape, None
+        elif wanted is not None:
+            if wanted[2] not in CHANNELS:
+                raise LayoutError(f"{self._where(0)}: {self.format} images cannot be read with {wanted[2]} channels.")
+            height, width, channels = wanted
+            resize = msgspec.structs.replace(resize or Resize(1, 1), height=height, width=width, channels=channels)
+        return ((resize.height, resize.width, resize.channels) if resize else None), resize
+
+    def _find_labels(self, stored: np.ndarray, texts: list[bytes]) -> tuple[np.ndarray | None, tuple[str, ...] | None]:
+        if self.keys.label is None:
+            return None, None
+        given = self.options.classes
+        if texts:
+            self._check_one_of_each(stored)
+            return text_labels(stored, texts, given, self._where)
+        # These records decide the range and type of all labels, so they must not be damaged.
+        with np.errstate(invalid="ignore"):
+            self.shards.read(np.array([stored.argmin(), stored.argmax(), (stored % 1).argmax()]))
+        return numeric_labels(stored, given, self._where), given or self._metadata.classes.get(self.keys.label.name)
+
+    def _check_one_of_each(self, values: np.ndarray) -> None:
+        """A damaged record must not invent a class or a size, which would change how the others are read."""
+        firsts = np.unique(values, return_index=True)[1]
+        for start in range(0, len(firsts), _SAMPLE_RECORDS):
+            self.shards.read(firsts[start : start + _SAMPLE_RECORDS])
+
+    def _mixed_sizes(self) -> LayoutError:
+        stored = self.stored_shapes
+        other = int((stored[:, : 2 if self.format else 3] != stored[0, : 2 if self.format else 3]).any(axis=1).argmax())
+        advice = "Pass `resize=Resize(H, W)`" if self.dtype == "uint8" else "Resize them with a `transform`"
+        if self.format:
+            advice += f", or {how_to_pass(shape=('H', 'W', 'C'))}"
+        return LayoutError(
+            f"{self._where(other)}: its image is {shape_text(stored[other])} but the first is "
+            f"{shape_text(stored[0])}, so they cannot share a batch. {advice}."
+        )
+
+
+def _first_look(files: list[RecordFile], options: Options, metadata: Metadata, verify: bool) -> tuple[Keys, str | None]:
+    """The features to read, going by the first record, and the images' format if most of the first few have one."""
+    examples, where = [], ""
+    for found in (found for file in files for found in islice(walk(file, _SAMPLE_RECORDS), 1)):
+        if isinstance(found, Damage):
+            raise found.error()
+        if verify:
+            found.check()
+        examples += [parse_example(found.payload(row)) for row in range(len(found))]
+        where = where or place(found.file.address, 0, 0)
+        if len(examples) >= _SAMPLE_RECORDS:
+            break
+    if not examples:
+        raise LayoutError(f"{some_of([file.address for file in files])}: empty, with no records to read.")
+    if (first := examples[0]) is None:
+        raise LayoutError(f"{where}: {NOT_AN_EXAMPLE}, so it holds no image and label.")
+    image_key = options.image_key or (metadata.image_key if metadata.image_key in list(first) else None)
+    label_key = options.label_key or (metadata.label_key if metadata.label_key in list(first) else None)
+    keys = choose_keys(first, where, image_key, label_key)
+    images = [(example or {}).get(keys.image.name) for example in examples]
+    return keys, usual_format([image[0] for image in images if isinstance(image, list) and image])
+
+
+def _as_netpbm(pixels: memoryview, shape: np.ndarray) -> bytes:
+    """Raw uint8 pixels behind the header that makes them a photo, for the one function that resizes."""
+    height, width, channels = shape.tolist()
+    colours = np.frombuffer(pixels, np.uint8).reshape(-1, channels)[:, :3]
+    return b"P%d %d %d 255\n" % (5 if channels == 1 else 6, width, height) + colours.tobytes()

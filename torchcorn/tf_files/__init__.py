@@ -1,0 +1,1 @@
+"""TensorFlow's model files, read and written as plain data."""

@@ -1,0 +1,106 @@
+"""From whatever names a TensorFlow checkpoint to its prefix, and the `checkpoint` file that names the newest."""
+
+import logging
+import os
+import re
+from pathlib import Path, PureWindowsPath
+
+from google.protobuf import text_encoding
+
+from torchcorn.errors import InputError
+from torchcorn.tf_files.bundle import part_of
+from torchcorn.tf_files.table import MAGIC
+
+logger = logging.getLogger(__name__)
+
+STATE_FILE = "checkpoint"
+_ENDING = re.compile(r"\.(index|meta|data(-\d+-of-\d+)?)$")
+_NEWEST = re.compile(r'^\s*model_checkpoint_path\s*:\s*"(.*)"\s*$', re.MULTILINE)
+_MOST_LISTED = 10
+
+
+def find_prefix(source: str | os.PathLike[str]) -> Path:
+    """Take a folder, its `checkpoint` file, a prefix, or any file of a checkpoint."""
+    path = Path(source).absolute()
+    if path.name and part_of(path, ".index").is_file():
+        return path
+    if path.is_dir() or (path.name == STATE_FILE and path.is_file()):
+        return _newest_in(path if path.is_dir() else path.parent)
+    prefix = path.parent / _ENDING.sub("", path.name)
+    if not part_of(prefix, ".index").is_file():
+        raise _no_index(prefix)
+    return prefix
+
+
+def state_text(prefix: Path) -> str:
+    """The `checkpoint` file for this prefix. The name is relative, so the folder can move."""
+    name = text_encoding.CEscape(prefix.name.encode(), as_utf8=False)
+    return f'model_checkpoint_path: "{name}"\nall_model_checkpoint_paths: "{name}"\n'
+
+
+def step_in_name(prefix: Path) -> int | None:
+    match = re.search(r"-([0-9]{1,9})$", prefix.name)
+    return int(match[1]) if match else None
+
+
+def _newest_in(folder: Path) -> Path:
+    prefixes = sorted(path.with_suffix("") for path in folder.glob("*.index") if not path.name.startswith("."))
+    named = _named_newest(folder)
+    if named in prefixes:
+        return folder / named.name
+    if not prefixes:
+        if named is not None:
+            raise _no_index(named)
+        for path in sorted(folder.glob("*.meta")) + sorted(folder.glob("*.data-*")):
+            raise _no_index(folder / _ENDING.sub("", path.name))
+        for path in sorted(folder.glob("*.ckpt*")):
+            raise _no_index(path)
+        inner = sorted(path.parent for path in folder.glob("*/*.index"))
+        hint = f" Did you mean {inner[0]}?" if inner else ""
+        raise InputError(f"{folder} holds no TensorFlow checkpoint: it has no .index file.{hint}")
+    stems = {prefix.name.rpartition("-")[0] if step_in_name(prefix) is not None else prefix.name for prefix in prefixes}
+    if len(stems) > 1:
+        names = ", ".join(prefix.name for prefix in prefixes[:_MOST_LISTED])
+        raise InputError(f"{folder} holds several checkpoints, and nothing says which is newest. Name one: {names}.")
+    newest = max(prefixes, key=lambda prefix: step_in_name(prefix) or 0)
+    if named is not None:
+        logger.warning("%s names %s, which is not there. Taking %s.", folder / STATE_FILE, named.name, newest.name)
+    return newest
+
+
+def _named_newest(folder: Path) -> Path | None:
+    """Only the file's name counts: the path before it is often from another machine."""
+    state = folder / STATE_FILE
+    if not state.is_file():
+        return None
+    with state.open(encoding="utf-8-sig", errors="replace") as file:
+        match = _NEWEST.search(file.read(2**16))
+    try:
+        name = PureWindowsPath(text_encoding.CUnescape(match[1]).decode()).name if match else ""
+    except UnicodeError:
+        return None
+    return folder / name if name.isprintable() and name else None
+
+
+def _no_index(prefix: Path) -> InputError:
+    siblings = [path for path in prefix.parent.glob("*") if path.name.startswith(prefix.name) and path.is_file()]
+    for path in siblings:
+        if re.fullmatch(r"(-\d{5}-of-\d{5})?", path.name.removeprefix(prefix.name)) and _is_table(path):
+            return InputError(
+                f"{path} is in the single-file format from before TensorFlow 0.12 (SaverDef.V1). "
+                "Restore it in TensorFlow and save it with tf.train.Saver(write_version=2), then import that."
+            )
+    if prefix.is_file():
+        hint = " It is a torchcorn model, which needs no import." if prefix.suffix in (".safetensors", ".pt") else ""
+        return InputError(f"{prefix} is not part of a TensorFlow 1 checkpoint (.index, .data and .meta files).{hint}")
+    if any(_ENDING.fullmatch(path.name.removeprefix(prefix.name)) for path in siblings):
+        return InputError(f"{prefix}.index is missing. A checkpoint needs its .index file and every .data file.")
+    indexes = [path.stem for path in sorted(siblings) if path.suffix == ".index"]
+    hint = f" Beside it are: {', '.join(indexes[:_MOST_LISTED])}." if indexes else ""
+    return InputError(f"{prefix} does not exist, and neither does {prefix.name}.index.{hint}")
+
+
+def _is_table(path: Path) -> bool:
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - len(MAGIC), 0))
+        return file.read() == MAGIC
