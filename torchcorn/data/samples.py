@@ -56,6 +56,8 @@ def stored_pixels(dataset: TFRecordDataset, records: np.ndarray) -> Tensor:
 
 
 def samples_for(card: ModelCard, dataset: TFRecordDataset) -> Samples:
+    if card.value_count > 1:
+        raise InputError(f"The model gives {card.value_count} values and a record has one label. Use `predict`.")
     targets = record_values(dataset) if card.task == "regression" else _class_numbers(card, dataset)
     return Samples(dataset, np.arange(len(dataset)), targets)
 

@@ -21,9 +21,10 @@ def batch_size_for(shape: tuple[int, ...]) -> int:
 def model_outputs(
     predictor: Any, samples: Samples, device: torch.device | str = "cpu", advance: Callable[[int], None] | None = None
 ) -> np.ndarray:
-    """Logits (count, classes) or values (count,) in float64, for every sample once."""
+    """Logits (count, classes) or values (count,) or (count, values) in float64, for every sample once."""
     card: ModelCard = predictor.card
-    outputs = np.empty((len(samples), card.outputs) if card.task == "classification" else len(samples))
+    is_one_value = card.task == "regression" and card.value_count == 1
+    outputs = np.empty(len(samples) if is_one_value else (len(samples), card.outputs))
     size = batch_size_for(card.shape)
     with torch.no_grad():
         for start in range(0, len(samples), size):

@@ -67,7 +67,7 @@ def _answers(model: OpenModel, pixels: np.ndarray) -> list[dict[str, Any]]:
         outputs = model.predictor(torch.from_numpy(pixels).permute(0, 3, 1, 2).to(model.device)).cpu().double().numpy()
     card = model.info.card
     if card.task == "regression":
-        return [{"value": value} for value in outputs.tolist()]
+        return [{"value" if card.value_count == 1 else "values": value} for value in outputs.tolist()]
     return [
         {"class": card.classes[row.argmax()], "confidence": float(row.max())}
         for row in np.exp(log_probabilities(outputs))

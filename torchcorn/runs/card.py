@@ -17,10 +17,11 @@ class ModelCard(Struct, frozen=True, kw_only=True):
     resize: Resize  # How a photo is brought to that shape.
     value_mean: float = 0.0  # A regression network gives (value - mean) / std.
     value_std: float = 1.0
+    value_count: int = 1  # An imported network may give several values for each image.
 
     @property
     def outputs(self) -> int:
-        return len(self.classes) if self.task == "classification" else 1
+        return len(self.classes) if self.task == "classification" else self.value_count
 
 
 class TrainingData(Struct, frozen=True, kw_only=True):
