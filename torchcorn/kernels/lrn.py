@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.nn import functional
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from torchcorn.kernels import memory
 from torchcorn.kernels.dispatch import (
@@ -23,7 +24,7 @@ _BETA = 0.75
 def local_response_norm(images: torch.Tensor, radius: int, bias: float, alpha: float, beta: float) -> torch.Tensor:
     """Divide NCHW images by `(bias + alpha * sum of the squares within radius channels) ** beta`."""
     if not (kernels_apply(images) and images.ndim == 4 and beta == _BETA and bias > 0 and radius >= 0):
-        return _stock(images, radius, bias, alpha, beta)
+        return stock_lrn(images, radius, bias, alpha, beta)
 
     from torchcorn.kernels.native.simd import LANES
 
@@ -31,12 +32,14 @@ def local_response_norm(images: torch.Tensor, radius: int, bias: float, alpha: f
     return first_channels(output, images.shape[1])
 
 
-def _stock(images: torch.Tensor, radius: int, bias: float, alpha: float, beta: float) -> torch.Tensor:
-    squares = functional.pad(images.square(), (0, 0, 0, 0, radius, radius))
-    channels = images.shape[1]
-    return (
-        images * (bias + alpha * sum(squares[:, start : start + channels] for start in range(2 * radius + 1))) ** -beta
-    )
+def stock_lrn(images: torch.Tensor, radius: int, bias: float, alpha: float, beta: float) -> torch.Tensor:
+    """The same on stock operators, for any device, script or export. `accelerate` recognises this function."""
+    if has_torch_function_unary(images):
+        return handle_torch_function(stock_lrn, (images,), images, radius, bias, alpha, beta)
+    # The window sum as a banded 1x1 convolution is several times faster than torch's own LRN, and exports.
+    index = torch.arange(images.shape[1], device=images.device)
+    band = ((index[:, None] - index).abs() <= radius).to(images.dtype)
+    return images * (bias + alpha * functional.conv2d(images * images, band[:, :, None, None])) ** -beta
 
 
 def _run(kernel: Callable[..., None], settings: tuple[int, float, float], *inputs: torch.Tensor) -> torch.Tensor:
@@ -66,7 +69,7 @@ class _Normalise(torch.autograd.Function):
         (images,) = ctx.saved_tensors
         if needs_stock_gradients(gradient):
             radius, bias, alpha = ctx.settings
-            (result,) = stock_gradients(lambda alias: _stock(alias, radius, bias, alpha, _BETA), [images], gradient)
+            (result,) = stock_gradients(lambda alias: stock_lrn(alias, radius, bias, alpha, _BETA), [images], gradient)
         else:
             result = _run(response.backward, ctx.settings, images, gradient)
         return result, None, None, None
