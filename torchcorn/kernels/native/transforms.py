@@ -1,19 +1,9 @@
-"""The transforms of Winograd's F(4x4, 3x3) and F(4x4, 5x5), applied to LANES channels at once.
+"""Winograd's transforms (see `winograd_matrices`), applied to LANES channels at once.
 
-Multiplying two polynomials is evaluating both at enough points, multiplying the values, and interpolating. Correlation
-is the transpose of that in one argument, so TILE outputs of a filter g over `span = TILE + size - 1` inputs d are
-
-    y = A' [(G g) * (B d)]
-
-with one row of A, G and B for each point. A and G evaluate (powers of the point), B interpolates (the coefficients of
-the product of `x - q` over all other points q), and G also takes the interpolation's divisor. In two dimensions each
-matrix acts on both axes. The gradients run the same three matrices the other way.
-
-The points are 0, pairs p and -p, and infinity. The two rows of a pair differ only in the sign of their odd columns,
-so each pair costs one even sum, one odd sum and a butterfly.
+The two rows of a pair of points differ only in the sign of their odd columns, so each pair costs one even sum, one odd
+sum and a butterfly.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,7 +11,6 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numpy.polynomial import polynomial
 
 from torchcorn.kernels.native.simd import (
     FLOAT_LANES,
@@ -34,24 +23,9 @@ from torchcorn.kernels.native.simd import (
     emit_store,
     instruction,
 )
+from torchcorn.kernels.winograd_matrices import SIZES, TILE, matrices
 
-TILE = 4
-_PAIRS = {3: (0.625, 1.5), 5: (0.5, 1.0, 2.0)}  # by filter size; points near 1 keep the rounding error low
-MOST_POINTS = (TILE + max(_PAIRS) - 1) ** 2
-
-
-@functools.cache
-def matrices(size: int) -> dict[str, np.ndarray]:
-    """A, G and B, under the names of what they act on."""
-    points = np.array([0.0, *(sign * point for point in _PAIRS[size] for sign in (1, -1))])
-    others = [np.delete(points, index) for index in range(len(points))]
-    divisors = np.array([np.prod(point - rest) for point, rest in zip(points, others, strict=True)])
-    interpolation = [np.append(polynomial.polyfromroots(rest), 0) for rest in others]
-    return {
-        "tile": np.vstack([polynomial.polyvander(points, TILE - 1), np.eye(TILE)[-1]]),
-        "filter": np.vstack([polynomial.polyvander(points, size - 1) / divisors[:, None], np.eye(size)[-1]]),
-        "patch": np.vstack([*interpolation, polynomial.polyfromroots(points)]),
-    }
+MOST_POINTS = (TILE + max(SIZES) - 1) ** 2
 
 
 def _emit_sum(builder: ir.IRBuilder, factors: np.ndarray, vectors: Sequence[ir.Value]) -> ir.Value:
@@ -149,7 +123,7 @@ def _transform(name: str, *, to_points: bool, square: bool = True) -> Any:
 
     @instruction(types.void, types.intp, Table if is_table else Floats, types.intp, Floats, types.intp)
     def transform(builder: ir.IRBuilder, size: ir.Value, *operands: ir.Value) -> None:
-        emit_cases(builder, size, _PAIRS, lambda case: emit_for(builder, matrices(case)[name], *operands))
+        emit_cases(builder, size, SIZES, lambda case: emit_for(builder, matrices(case)[name], *operands))
 
     return transform
 

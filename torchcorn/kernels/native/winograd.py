@@ -1,4 +1,4 @@
-"""Convolution of many channels, as one matrix product for each of Winograd's points (see `transforms`).
+"""Convolution of many channels, as one matrix product for each of Winograd's points (see `winograd_matrices`).
 
     forward            sums[point]    = patches[point]  @ filters[point]     tiles x channels x filters
     input gradient     patches[point] = sums[point]     @ filters[point]'    tiles x filters x channels
