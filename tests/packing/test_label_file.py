@@ -23,7 +23,7 @@ def labels(folder, text=None, name="labels.csv", skip_bad=False, **options):
     if text is not None:
         (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
     source = read_folder(folder, folder.parent / "out", LabelOptions(**options), skip_bad)
-    return [sample.class_name for sample in source.samples]
+    return [entry.class_name for entry in source.entries]
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_a_pattern_of_the_users_own_splits_photo_by_photo(tmp_path):
     ids=["numbered classes", "named classes", "batches", "camera names"],
 )
 def test_other_counters_make_no_groups(tmp_path, labels):
-    assert pack(tmp_path, labels)[0].group is None
+    assert pack(tmp_path, labels)[0].samples_from is None
 
 
 @pytest.mark.parametrize("form", ["样品 {}", "{}", "plot 1.{}"])

@@ -18,7 +18,13 @@ def test_packing_again_leaves_no_stale_files_and_keeps_the_users(source, tmp_pat
     pack(source, out, size=4, shards=3, validation=0.2)
     (out / "mine.tfrecords").write_bytes(b"mine")
     pack(source, out, size=4, test=0)
-    assert set(contents(out)) == {"manifest.json", "train.tfrecords", "train.names.json", "mine.tfrecords"}
+    assert set(contents(out)) == {
+        "manifest.json",
+        "train.tfrecords",
+        "train.names.json",
+        "train.samples.json",
+        "mine.tfrecords",
+    }
 
 
 @pytest.mark.parametrize("name", ["train.tfrecords", "test.tfrecords", "manifest.json", "test.names.json"])
@@ -66,4 +72,4 @@ def test_what_a_killed_pack_left_is_cleared(source, tmp_path):
     shutil.copytree(source, tmp_path / ".records.partial" / "new")
     pack(source, tmp_path / "records", size=4, test=0)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["photos", "records"]
-    assert len(contents(tmp_path / "records")) == 3
+    assert len(contents(tmp_path / "records")) == 4

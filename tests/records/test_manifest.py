@@ -28,11 +28,14 @@ STORED = {
 }
 
 
-def test_version_1_is_written_and_read(tmp_path):
+def test_version_2_is_written_and_read(tmp_path):
     splits = {"train": Split(("train.tfrecords",), 3, (1, 2))}
-    manifest = Manifest(classes=("11.8", "玉米"), shape=(4, 6, 3), resize=Resize(4, 6, fit="pad"), splits=splits)
+    resize = Resize(4, 6, fit="pad", draft=True)
+    manifest = Manifest(classes=("11.8", "玉米"), shape=(4, 6, 3), resize=resize, splits=splits)
     write_manifest(tmp_path, manifest)
-    assert json.loads((tmp_path / "manifest.json").read_bytes()) == STORED
+    added = {"group_column": None, "samples_from": None, "quantity": None}
+    added |= {"version": 2, "shares": {"test": 0.3, "validation": 0, "seed": 0}}
+    assert json.loads((tmp_path / "manifest.json").read_bytes()) == STORED | added
     assert read_manifest(tmp_path) == manifest
 
 
@@ -45,7 +48,7 @@ def test_no_manifest_or_another_programs(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (json.dumps({"format": "torchcorn-records", "version": 2}), "version 2.*Upgrade"),
+        (json.dumps({"format": "torchcorn-records", "version": 3}), "version 3.*Upgrade"),
         (json.dumps(STORED)[:80], "damaged"),
         (json.dumps(STORED | {"shape": [4, 0, 3]}), "damaged"),
         (json.dumps(STORED).replace("train.tfrecords", "../train.tfrecords"), "damaged"),

@@ -41,8 +41,9 @@ def _size(context: click.Context, parameter: click.Parameter, text: str | None) 
 @click.option("--seed", default=0, help="Seeds the split and the order of the records.")
 @click.option("--group", metavar="REGEX", help="Keep photos together whose names give the same match, as for '^[^_]+'.")
 @click.option(
-    "--labels", type=click.Path(path_type=Path), help="A CSV, or `name label` lines, in place of class folders."
+    "--group-column", metavar="HEADING|N", help="The label file's column of samples or lots to keep together."
 )
+@click.option("--labels", type=click.Path(path_type=Path), help="A CSV or .xlsx sheet, in place of class folders.")
 @click.option("--label-column", metavar="HEADING|N", help="The label file's column to use.")
 @click.option("--decimal", type=click.Choice(["point", "comma"]), help="The label file's decimal mark, where unclear.")
 @click.option(

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from torchcorn.errors import InputError, some_of
-from torchcorn.packing.entries import Sample, Source
+from torchcorn.packing.entries import Entry, Source
 
 log = logging.getLogger(__name__)
 
@@ -72,13 +72,13 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 def _source(parts: Iterable[Part], classes: list[str]) -> Source:
-    samples = [
-        Sample(f"{split} image {row}", image, classes[label], split)
+    entries = [
+        Entry(f"{split} image {row}", image, classes[label], split)
         for split, images, labels in parts
         for row, (image, label) in enumerate(zip(images, labels.tolist(), strict=True))
     ]
-    height, width, channels = np.shape(samples[0].image)  # type: ignore[arg-type]
-    return Source(samples, classes, (height, width, channels))
+    height, width, channels = np.shape(entries[0].image)  # type: ignore[arg-type]
+    return Source(entries, classes, (height, width, channels))
 
 
 def _read_idx_set(files: Sequence[Path]) -> Source:

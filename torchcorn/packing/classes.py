@@ -17,6 +17,12 @@ def all_numbers(names: Iterable[str]) -> bool:
     return all(class_value(name) is not None for name in names)
 
 
+def looks_measured(names: Iterable[str]) -> bool:
+    """Whether the names are numbers, and not just a numbering of classes from 0 or 1."""
+    values = {class_value(name) for name in names}
+    return None not in values and values not in (set(range(len(values))), set(range(1, len(values) + 1)))
+
+
 def order_classes(names: Iterable[str]) -> list[str]:
     """The distinct names: by value where all are numbers, else by code point, which no locale changes."""
     ordered = sorted(set(names))

@@ -21,19 +21,23 @@ SPLIT_SPELLINGS = {
 }
 
 
-class Sample(NamedTuple):
+class Entry(NamedTuple):
     name: str  # the path below the source, with forward slashes
     image: Path | np.ndarray
     class_name: str
     split: str  # "train", unless the source says otherwise
+    sample: str = ""  # where a label file names it
+    lot: str = ""  # likewise
 
 
 @dataclass(frozen=True)
 class Source:
-    samples: list[Sample]
+    entries: list[Entry]
     classes: list[str]
     shape: tuple[int, int, int] | None = None  # for sets of arrays; photos have no shape of their own
     from_label_file: bool = False
+    in_split_folders: bool = False
+    quantity: str | None = None  # the heading of the label column
 
 
 def refuse_or_skip(heading: str, problems: Sequence[str], skip_bad: bool) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torchcorn.errors import InputError, some_of
 from torchcorn.packing.classes import order_classes, portable_name
-from torchcorn.packing.entries import SPLIT_SPELLINGS, Sample, Source, refuse_or_skip
+from torchcorn.packing.entries import SPLIT_SPELLINGS, Entry, Source, refuse_or_skip
 from torchcorn.packing.label_file import (
     LabelOptions,
     label_photos,
@@ -34,27 +34,27 @@ def read_folder(root: Path, out: Path, options: LabelOptions, skip_bad: bool) ->
     if out.resolve() == root.resolve():
         raise InputError(f"Records in {root} would hide its photos from `train`. Pack into another folder.")
     splits = _split_folders({name.partition("/")[0] for name in photos if "/" in name})
-    samples = []
+    entries = []
     for name, path in photos.items():
         top, _, rest = name.partition("/")
         inside = rest if top in splits else "" if splits else name
         class_name = inside.partition("/")[0] if "/" in inside else ""
-        samples.append(Sample(name, path, class_name, splits.get(top, "train")))
+        entries.append(Entry(name, path, class_name, splits.get(top, "train")))
 
-    in_classes = [sample for sample in samples if sample.class_name]
-    loose = [sample for sample in samples if not sample.class_name]
+    in_classes = [entry for entry in entries if entry.class_name]
+    loose = [entry for entry in entries if not entry.class_name]
     mostly_loose = len(loose) > len(in_classes) and not splits
     if options.file:
         label_files = [options.file]
-    elif mostly_loose or len({sample.class_name for sample in in_classes}) < 2:
+    elif mostly_loose or len({entry.class_name for entry in in_classes}) < 2:
         candidates = label_candidates(root)
-        label_files = tables_of_photos(candidates, samples) or tables_of_samples(candidates, samples)
+        label_files = tables_of_photos(candidates, entries) or tables_of_samples(candidates, entries)
     else:
         label_files = []
         _check_no_other_labels(root, in_classes)
     if label_files:
-        labelled = label_photos(root, label_files, samples, options, skip_bad)
-        return Source(labelled, order_classes(sample.class_name for sample in labelled), from_label_file=True)
+        labelled = label_photos(root, label_files, entries, options, skip_bad)
+        return Source(labelled, order_classes(entry.class_name for entry in labelled), from_label_file=True)
     if options.column or options.decimal:
         given = option("label_column", options.column) if options.column else option("decimal", options.decimal)
         raise InputError(f"{given} describes a label file, and {root} has none. Pass {option('labels', 'FILE')}.")
@@ -62,16 +62,16 @@ def read_folder(root: Path, out: Path, options: LabelOptions, skip_bad: bool) ->
         raise InputError(_why_no_labels(root))
 
     if mostly_loose:
-        refuse_or_skip("Photos in no class folder", [str(sample.image) for sample in loose], skip_bad)
+        refuse_or_skip("Photos in no class folder", [str(entry.image) for entry in loose], skip_bad)
     elif loose:
-        log.warning("Left out, since they are in no class folder: %s.", some_of([sample.name for sample in loose]))
-    filled = {sample.class_name for sample in in_classes}
+        log.warning("Left out, since they are in no class folder: %s.", some_of([entry.name for entry in loose]))
+    filled = {entry.class_name for entry in in_classes}
     parents = [root / top for top in splits] or [root]
     empty = [
         str(folder) for top in parents for folder in _subfolders(top, out) if portable_name(folder.name) not in filled
     ]
     refuse_or_skip("Class folders without photos", empty, skip_bad)
-    return Source(in_classes, order_classes(filled))
+    return Source(in_classes, order_classes(filled), in_split_folders=bool(splits))
 
 
 def named_photos(root: Path) -> dict[str, Path]:
@@ -93,7 +93,7 @@ def label_candidates(root: Path) -> list[Path]:
     return [file for folder in (root, *splits) for file in _files_ending(folder, _LABEL_SUFFIXES)]
 
 
-def _check_no_other_labels(root: Path, photos: list[Sample]) -> None:
+def _check_no_other_labels(root: Path, photos: list[Entry]) -> None:
     """Folders such as day1 and day2 beside a labels.csv are no classes, and must not be packed as if they were."""
     for file in tables_of_photos([file for file in label_candidates(root) if _LABEL_NAME.search(file.stem)], photos):
         if not repeats_folders(file, photos):

@@ -2,14 +2,14 @@
 
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from unicodedata import normalize
 
 from torchcorn.errors import InputError, some_of
 from torchcorn.packing.classes import class_value
-from torchcorn.packing.entries import SPLIT_SPELLINGS, Sample, refuse_or_skip
+from torchcorn.packing.entries import SPLIT_SPELLINGS, Entry, refuse_or_skip
 from torchcorn.packing.label_table import (
     MAX_LABEL_FILE_BYTES,
     PhotoIndex,
@@ -20,7 +20,7 @@ from torchcorn.packing.label_table import (
     read_text,
 )
 from torchcorn.packing.label_values import DecimalMark, class_names
-from torchcorn.packing.shots import shots_by_sample
+from torchcorn.packing.split import group_keys
 from torchcorn.spelling import option
 
 log = logging.getLogger(__name__)
@@ -37,21 +37,30 @@ class LabelOptions:
     file: Path | None = None
     column: str | None = None  # a heading, or a position counted from 1
     decimal: DecimalMark | None = None
+    group_column: str | None = None
 
 
-def tables_of_photos(files: Sequence[Path], photos: Sequence[Sample]) -> list[Path]:
+def shots_by_sample(names: Collection[str]) -> dict[str, list[str]]:
+    shots: dict[str, list[str]] = {}
+    pattern = r"(?s)^((?:.*/)?.+?)(?:[ _-]+\(?\d+\)?)?(?:\.[^.]*)?$"
+    for name, sample in zip(names, group_keys(names, pattern), strict=True):
+        shots.setdefault(f"{sample}.*", []).append(name)
+    return shots
+
+
+def tables_of_photos(files: Sequence[Path], photos: Sequence[Entry]) -> list[Path]:
     index = PhotoIndex(photo.name for photo in photos if files)
     return [file for file in files if _names_photos(file, index, len(photos))]
 
 
-def tables_of_samples(files: Sequence[Path], photos: Sequence[Sample]) -> list[Path]:
+def tables_of_samples(files: Sequence[Path], photos: Sequence[Entry]) -> list[Path]:
     """Tables with one row for all the shots of a sample."""
     samples = shots_by_sample([photo.name for photo in photos if files])
     index = PhotoIndex(samples)
     return [file for file in files if _names_photos(file, index, len(samples))]
 
 
-def repeats_folders(path: Path, photos: Sequence[Sample]) -> bool:
+def repeats_folders(path: Path, photos: Sequence[Entry]) -> bool:
     """Whether most rows of a table say no more than the photo's class folder does."""
     classes = {photo.name: photo.class_name for photo in photos}
     rows = read_table(path, PhotoIndex(classes)).rows
@@ -82,15 +91,15 @@ def _names_photos(path: Path, index: PhotoIndex, photo_count: int) -> bool:
 
 
 def label_photos(
-    root: Path, files: Sequence[Path], photos: Sequence[Sample], options: LabelOptions, skip_bad: bool
-) -> list[Sample]:
+    root: Path, files: Sequence[Path], photos: Sequence[Entry], options: LabelOptions, skip_bad: bool
+) -> list[Entry]:
     """The photos with their labels, from one file, or from one for each split such as train.txt and test.txt."""
     splits = [_split_of(file, root) for file in files]
     if len(files) > 1 and (None in splits or len(set(splits)) < len(splits)):
         raise InputError(
             f"Several files could hold the labels: {some_of(files)}. Choose with {option('labels', 'FILE')}."
         )
-    labelled: dict[str, Sample] = {}
+    labelled: dict[str, Entry] = {}
     problems: list[str] = []
     mentioned: set[str] = set()
     for file, split in zip(files, splits, strict=True):

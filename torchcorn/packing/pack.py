@@ -1,30 +1,47 @@
 """Photos, IDX files or CIFAR-10 files to TFRecords in the original's schema, with a manifest."""
 
+import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import get_args
 from unicodedata import normalize
 
+import numpy as np
+
 from torchcorn.errors import InputError, some_of
 from torchcorn.packing.assign import assign_splits, original_splits
 from torchcorn.packing.classes import portable_name
-from torchcorn.packing.entries import Sample, Source, refuse_or_skip
+from torchcorn.packing.entries import Entry, Source, refuse_or_skip
 from torchcorn.packing.kinds import read_source
 from torchcorn.packing.label_file import LabelOptions
 from torchcorn.packing.label_values import DecimalMark
-from torchcorn.packing.shots import shot_group
+from torchcorn.packing.shots import announce, find_origins, read_origins
 from torchcorn.packing.split import group_keys, random_stream
 from torchcorn.packing.spool import Spooled, read_spool, write_spool
 from torchcorn.packing.staging import check_free, staged
 from torchcorn.records.format.writing import encode_example, write_records
-from torchcorn.records.layouts.manifest import MANIFEST_NAME, Encoding, Manifest, Split, write_manifest, write_names
+from torchcorn.records.layouts.manifest import (
+    MANIFEST_NAME,
+    Encoding,
+    Manifest,
+    Origins,
+    Shares,
+    Split,
+    read_manifest,
+    read_names,
+    write_manifest,
+    write_names,
+    write_origins,
+)
 from torchcorn.records.parallel import map_in_order
 from torchcorn.records.photos import Filter, Fit, Resize
 from torchcorn.spelling import option
 from torchcorn.terminal import progress
+
+log = logging.getLogger(__name__)
 
 PHOTO_SHAPE = (128, 128, 3)
 MAX_SIDE = 4096
@@ -44,6 +61,7 @@ def pack(
     validation: float = 0.0,
     seed: int = 0,
     group: str | None = None,
+    group_column: str | int | None = None,
     labels: str | Path | None = None,
     label_column: str | int | None = None,
     decimal: DecimalMark | None = None,
@@ -54,11 +72,13 @@ def pack(
     gzip: bool = False,
     one_hot: bool = False,
     original: bool = False,
+    trained: Callable[[np.ndarray], bool] | None = None,
 ) -> Manifest:
     """Write `source` into the folder `out` as train, test and perhaps validation records, all or nothing.
 
     `size` is (height, width), or one number for both. `resize` takes the place of `size`, `channels`, `fit` and
-    `filter`, to pack for a model with the settings stored in it. The other options are those of `torchcorn pack`.
+    `filter`, to pack for a model with the settings stored in it. `trained` says of an image's packed pixels whether a
+    model has trained on them, which keeps their sample in training. The other options are those of `torchcorn pack`.
     """
     out = Path(out)
     _check_choice("fit", fit, get_args(Fit))
@@ -70,12 +90,16 @@ def pack(
         raise InputError(f"--test {test} and --validation {validation} must be fractions that add up to less than 1.")
     if not 1 <= shards <= MAX_SHARDS:
         raise InputError(f"--shards must be from 1 to {MAX_SHARDS}, not {shards}.")
-    if original and (validation or group is not None):
+    if group is not None and group_column is not None:
+        raise InputError(f"Give {option('group', group)} or {option('group_column', group_column)}, not both.")
+    if original and (validation or group is not None or group_column is not None):
         raise InputError("--original splits as the original script does, so it takes no --validation or --group.")
     check_free(out, [MANIFEST_NAME, *_file_names("train", shards, gzip)])
 
-    column = None if label_column is None else str(label_column)
-    found = read_source(source, out, LabelOptions(Path(labels) if labels else None, column, decimal), skip_bad)
+    column, lot_column = (None if given is None else str(given) for given in (label_column, group_column))
+    found = read_source(
+        source, out, LabelOptions(Path(labels) if labels else None, column, decimal, lot_column), skip_bad
+    )
     if resize is None:
         shape = _shape(size, channels, found.shape or PHOTO_SHAPE)
         resize = Resize(*shape, fit, filter, draft=not original, upright=not original)
@@ -85,19 +109,24 @@ def pack(
     elif found.from_label_file:
         _check_spelling(found)
 
+    shares = Shares(float(test), float(validation), int(seed))
     with staged(out) as folder:
         spool = folder.parent / "spool"
-        entries = write_spool(spool, found.samples, resize, encoding, skip_bad)
-        found = _without_unreadable(found, entries, keep_classes=classes is not None)
+        images = write_spool(spool, found.entries, resize, encoding, skip_bad, trained)
+        found = _without_unreadable(found, images, keep_classes=classes is not None)
+        origins, basis = (None, None) if found.shape else find_origins(found, group)
         if original:
             members = original_splits(found, Path(source), test)
         else:
-            group = group if group is not None else shot_group(found, announce=bool(test or validation))
-            members = assign_splits(found, [entry.digest for entry in entries], test, validation, seed, group)
+            if origins:
+                announce(origins, basis)
+            earlier = _earlier_splits(out, images, (shares, group, lot_column))
+            lots = origins.lots if origins and basis else None
+            members = assign_splits(found, [image.digest for image in images], lots, shares, earlier)
             if found.shape is None:  # readers that shuffle through a buffer need the classes mixed already
                 members = {name: random_stream(seed + 1).permutation(rows) for name, rows in members.items()}
 
-        contents = {name: [entries[row] for row in rows.tolist()] for name, rows in members.items()}
+        contents = {name: [images[row] for row in rows.tolist()] for name, rows in members.items()}
         manifest = Manifest(
             classes=tuple(found.classes),
             shape=(resize.height, resize.width, resize.channels),
@@ -106,14 +135,36 @@ def pack(
             one_hot=one_hot,
             gzip=gzip,
             group=group,
+            group_column=lot_column,
+            samples_from=basis,
+            quantity=found.quantity,
+            shares=shares,
             splits={name: _describe(name, content, found.classes, shards, gzip) for name, content in contents.items()},
         )
         _write_splits(folder, spool, manifest, contents)
-        if found.shape is None:
+        if origins:
             for name, content in contents.items():
-                write_names(folder, name, [entry.sample.name for entry in content])
+                samples, lots = ([keys[row] for row in members[name]] for keys in (origins.samples, origins.lots))
+                write_names(folder, name, [image.entry.name for image in content])
+                write_origins(folder, name, Origins(samples, lots, [image.digest.hex() for image in content]))
         write_manifest(folder, manifest)
     return manifest
+
+
+def _earlier_splits(out: Path, images: Sequence[Spooled], asked: tuple[Shares, str | None, str | None]) -> list[str]:
+    """Each photo's split in the pack that this one replaces, unless another split is asked for; "" for a new photo."""
+    by_name: dict[str, str] = {}
+    by_pixels: dict[str, str] = {}
+    if manifest := read_manifest(out):
+        group = asked[1] if manifest.version == 1 and asked[1] is None else manifest.group  # it stored our own too
+        for split in manifest.splits if (manifest.shares, group, manifest.group_column) == asked else ():
+            if origins := read_origins(out, split):
+                by_name |= dict.fromkeys(read_names(out, split) or (), split)
+                by_pixels |= dict.fromkeys(origins.digests, split)
+    splits = [by_pixels.get(image.digest.hex()) or by_name.get(image.entry.name, "") for image in images]
+    if any(splits) and (asked[0].test or asked[0].validation):
+        log.info("%s photos were packed here before, and keep their split.", f"{sum(map(bool, splits)):,}")
+    return ["train" if image.trained else split for image, split in zip(images, splits, strict=True)]
 
 
 def _check_choice(option: str, value: object, choices: Sequence[object]) -> None:
@@ -142,17 +193,17 @@ def _check_source(found: Source, source: str | Path, test: float, group: str | N
             raise InputError(
                 f"{option('group', group)} goes by the names of photos, and the images in {source} have none."
             )
-        group_keys((sample.name for sample in found.samples), group)
+        group_keys((entry.name for entry in found.entries), group)
 
 
 def _check_spelling(found: Source) -> None:
     """`Dent` beside `dent` is probably a slip of the typist's, but the genotypes `Su1` and `su1` are not."""
-    firsts: dict[str, Sample] = {}
-    for name, sample in {sample.class_name: sample for sample in found.samples}.items():
-        first = firsts.setdefault(normalize("NFKC", name).casefold().rstrip("."), sample)
-        if first is not sample:
+    firsts: dict[str, Entry] = {}
+    for name, entry in {entry.class_name: entry for entry in found.entries}.items():
+        first = firsts.setdefault(normalize("NFKC", name).casefold().rstrip("."), entry)
+        if first is not entry:
             raise InputError(
-                f"The label file has both {first.class_name} (for {first.name}) and {name} (for {sample.name}). "
+                f"The label file has both {first.class_name} (for {first.name}) and {name} (for {entry.name}). "
                 "Spell them alike or, if they are two classes, pack them with `torchcorn pack --classes`."
             )
 
@@ -166,15 +217,15 @@ def _given_order(classes: Sequence[str], present: Sequence[str]) -> list[str]:
     return order
 
 
-def _without_unreadable(found: Source, entries: Sequence[Spooled], keep_classes: bool) -> Source:
-    if not entries:
+def _without_unreadable(found: Source, images: Sequence[Spooled], keep_classes: bool) -> Source:
+    if not images:
         raise InputError("No photos are left to pack.")
-    if len(entries) == len(found.samples):
+    if len(images) == len(found.entries):
         return found
-    samples = [entry.sample for entry in entries]
-    lost = {sample.class_name for sample in found.samples} - {sample.class_name for sample in samples}
+    entries = [image.entry for image in images]
+    lost = {entry.class_name for entry in found.entries} - {entry.class_name for entry in entries}
     refuse_or_skip("Classes with no readable photo", sorted(lost), skip_bad=True)
-    return replace(found, samples=samples, classes=[name for name in found.classes if keep_classes or name not in lost])
+    return replace(found, entries=entries, classes=[name for name in found.classes if keep_classes or name not in lost])
 
 
 def _file_names(split: str, shards: int, gzip: bool) -> tuple[str, ...]:
@@ -183,7 +234,7 @@ def _file_names(split: str, shards: int, gzip: bool) -> tuple[str, ...]:
 
 
 def _describe(split: str, content: Sequence[Spooled], classes: Sequence[str], shards: int, gzip: bool) -> Split:
-    counts = Counter(entry.sample.class_name for entry in content)
+    counts = Counter(image.entry.class_name for image in content)
     return Split(
         _file_names(split, min(shards, len(content)), gzip), len(content), tuple(counts[name] for name in classes)
     )
@@ -192,11 +243,9 @@ def _describe(split: str, content: Sequence[Spooled], classes: Sequence[str], sh
 def _write_splits(folder: Path, spool: Path, manifest: Manifest, contents: dict[str, list[Spooled]]) -> None:
     numbers = {name: number for number, name in enumerate(manifest.classes)}
 
-    def example(entry: Spooled, image: bytes) -> bytes:
-        label = numbers[entry.sample.class_name]
-        return encode_example(
-            image, [0] * label + [1] + [0] * (len(numbers) - label - 1) if manifest.one_hot else label
-        )
+    def example(image: Spooled, data: bytes) -> bytes:
+        label = numbers[image.entry.class_name]
+        return encode_example(data, [0] * label + [1] + [0] * (len(numbers) - label - 1) if manifest.one_hot else label)
 
     def write(shard: tuple[str, list[Spooled]]) -> int:
         name, entries = shard

@@ -1,62 +1,169 @@
-"""Recognises several shots of each sample by their names, so that none is tested on after training on its twin."""
+"""Which physical sample each photo shows, so that no sample is tested on after training on another shot of it."""
 
 import logging
+import os
+import re
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Sequence
+from pathlib import Path
 
-from torchcorn.packing.classes import class_value
+from torchcorn.errors import InputError
+from torchcorn.packing.classes import class_value, looks_measured, portable_name
 from torchcorn.packing.entries import Source
 from torchcorn.packing.split import MANY_CLASSES, group_keys
+from torchcorn.records.layouts.manifest import Basis, Origins, read_manifest, read_names, read_stored_origins
 from torchcorn.spelling import option
 
 log = logging.getLogger(__name__)
 
-# The path less its suffix and a short counter: a10_3.jpg, a10-03.jpg and `a10 (3).jpg` all give a10.
-_SHOT_PATTERN = r"^((?:.*/)?.+?)(?:[ _-]+\(?\d{1,2}\)?)?(?:\.[^.]*)?$"
-_MOST_SHOTS = 12  # a longer series more likely counts the samples of a class
-_FEWEST_SAMPLES = 8
+# What follows the sample in a10_3, a10-shot3, `a10 (3)`, a10_top and a10b.
+_SHOT = re.compile(r"(?:[ _.-](?:\(\d+\)|[a-z]*\d+)|\(\d+\)|(?<=\d)(?:[ _-][^\W\d_]+|[a-z]))\Z", re.I)
+# What stands before a number that counts photos or samples, as in IMG_0001 and PXL_20240131_101500.
+_NO_SAMPLE = re.compile(
+    r"_?(img|image|mvimg|mg|dsc[fn]?|pxl|dji|win|photo|foto|pic|picture|frame|scan|sample)?[ _-]?(20\d{6})?", re.I
+)
+_ENOUGH_SERIES = 8
+_BASES = {"names": "their names", "folders": "their folders", "sheet": "the label file", "group": "the group given"}
 
 
-def shot_group(source: Source, announce: bool) -> str | None:
-    """The group pattern for a source that was given none."""
-    if not _has_numbered_shots(source):
-        return None
-    if announce:
+def find_origins(source: Source, group: str | None) -> tuple[Origins, Basis | None]:
+    """Each photo's sample and lot, and what told them. A group that the user gave is the lot, and has the last word."""
+    entries = source.entries
+    stated = group_keys([entry.name for entry in entries], group) if group else [entry.lot for entry in entries]
+    keys, basis = _sample_keys(source)
+    lots = [lot or key or entry.name for lot, key, entry in zip(stated, keys, entries, strict=True)]
+    # Photos with different labels are not averaged as one sample, though their lot keeps them together.
+    parts = [(key or lot, lot, entry.class_name) for key, lot, entry in zip(keys, lots, entries, strict=True)]
+    namesakes = Counter(name for name, _, _ in set(parts))
+    samples = [part[0] if namesakes[part[0]] == 1 else ", ".join(dict.fromkeys(part)) for part in parts]
+    return Origins(samples, lots), basis or ("group" if any(stated) else None)
+
+
+def announce(origins: Origins, basis: Basis | None) -> None:
+    if basis is None:
         log.info(
-            "The names look like numbered shots of samples, so each sample stays in one split. "
-            "With %s, photos are split one by one.",
-            option("group", ".+"),
+            "Nothing says which sample each photo shows, so the photos were taken as independent. "
+            "If there are several shots of a sample, pass %s, or %s for a label file.",
+            option("group", "REGEX"),
+            option("group_column", "HEADING"),
         )
-    return _SHOT_PATTERN
+        return
+    photos, samples, lots = len(origins.samples), len(set(origins.samples)), len(set(origins.lots))
+    log.info(
+        "Going by %s, the %s photos show %s samples%s, such as %s. Each stays in one split.%s",
+        _BASES[basis],
+        f"{photos:,}",
+        f"{samples:,}",
+        f" in {lots:,} lots" * (lots < samples),
+        Counter(origins.samples).most_common(1)[0][0],
+        f" With {option('group', '.+')}, photos are split one by one." * (basis in ("names", "folders")),
+    )
 
 
-def shots_by_sample(names: Collection[str]) -> dict[str, list[str]]:
-    """Each sample's photos. The key ends like a file name, so that a dot in the sample's name is not taken for one."""
-    shots: dict[str, list[str]] = defaultdict(list)
-    for name, sample in zip(names, group_keys(names, _SHOT_PATTERN), strict=True):
-        shots[f"{sample}.*"].append(name)
-    return dict(shots)
+def read_origins(folder: Path, split: str) -> Origins | None:
+    """The sample and lot of each record that `pack` wrote from photos. None for any other records."""
+    manifest = read_manifest(folder)
+    if manifest is None or (names := read_names(folder, split)) is None:
+        return None
+    if manifest.version > 1:
+        return read_stored_origins(folder, split)
+    keys = group_keys(names, manifest.group) if manifest.group else names  # version 1 stored only the pattern
+    return Origins(keys, keys)
 
 
-def _has_numbered_shots(source: Source) -> bool:
-    """Whether the names fall into short series, mostly under one label, that are more than the classes themselves."""
-    if source.shape or any(sample.split != "train" for sample in source.samples):
-        return False
-    keys = group_keys((sample.name for sample in source.samples), _SHOT_PATTERN)
+def samples_of(photos: Sequence[str | Path], group: str | None = None) -> list[str]:
+    """The sample of each unlabelled photo: by `group`, else by its name or its folder, else the photo itself."""
+    paths = [portable_name(Path(os.path.abspath(photo)).as_posix()) for photo in photos]  # noqa: PTH100 - drops `..`
+    start = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 - cut back to a whole folder
+    names = [path[start:] for path in paths]
+    series, folders = _series(names), [name.rpartition("/")[0] for name in names]
+    if len(set(series)) == 1 and not re.search(r"\d", series[0]):  # heap_1 and heap_2 are two heaps
+        series = [""] * len(names)
+    keys = folders if _folders_say_more(folders, series) else series
+    if group:
+        try:
+            lots = group_keys(names, group)
+        except InputError:  # the pattern may look for the folder that all of them share
+            lots = group_keys(paths, group)
+        lots_of_key = Counter(key for key, _ in set(zip(keys, lots, strict=True)))
+        return [key if key and lots_of_key[key] == 1 else lot for key, lot in zip(keys, lots, strict=True)]
+    if names and not any(keys):
+        log.info("Neither names nor folders say which sample each photo shows, so each was taken as its own sample.")
+    return [key or name for key, name in zip(keys, names, strict=True)]
+
+
+def _sample_keys(source: Source) -> tuple[list[str], Basis | None]:
+    """What the sheet, the names or the folders call each photo's sample; "" where they do not say."""
+    if any(stated := [entry.sample for entry in source.entries]):
+        return stated, "sheet"
+    names = [entry.name for entry in source.entries]
+    inner = [name.partition("/")[2] for name in names]
+    if source.in_split_folders and len(set(inner)) == len(inner):  # else each split numbers its own samples
+        names = inner
+    series = _that_are_samples(_series(names), source)
+    folders = _that_are_samples([name.rpartition("/")[0] for name in names], source)
+    if _folders_say_more(folders, series):
+        return folders, "folders"
+    return series, "names" if any(series) else None
+
+
+def _series(names: Sequence[str]) -> list[str]:
+    """Each path less its suffix and its shot; "" for a camera's names."""
+    stems = [name.rpartition(".")[0] if "." in _last(name) else name for name in names]
+    keys = [stem[: len(stem) - len(_last(stem))] + _SHOT.sub("", _last(stem)).rstrip(" _-") for stem in stems]
+    known = set(keys)  # a_10.jpg is the first shot of a_10_2.jpg
+    keys = [stem if stem in known else key for stem, key in zip(stems, keys, strict=True)]
     sizes = Counter(keys)
-    series: dict[str, set[str]] = defaultdict(set)
-    for key, sample in zip(keys, source.samples, strict=True):
-        series[sample.class_name].add(key)
-    in_short_series = sum(size for size in sizes.values() if 1 < size <= _MOST_SHOTS)
-    if len(sizes) < _FEWEST_SAMPLES or 2 * in_short_series < len(keys):
-        return False
-    if sum(map(len, series.values())) > 1.2 * len(sizes):  # Series that cross labels are batches, not samples.
-        return False
-    return min(map(len, series.values())) > 1 or _holds_measurements(source)
+    return [
+        "" if _NO_SAMPLE.fullmatch(_last(key)) or (key == stem and sizes[key] == 1) else key
+        for stem, key in zip(stems, keys, strict=True)
+    ]
 
 
-def _holds_measurements(source: Source) -> bool:
-    """Measured values, unlike numbered classes, may have one sample each."""
-    values = [value for name in source.classes if (value := class_value(name)) is not None]
-    is_a_scale = len(values) > MANY_CLASSES or any(value % 1 for value in values)
-    return source.from_label_file and len(values) == len(source.classes) and is_a_scale
+def _that_are_samples(keys: list[str], source: Source) -> list[str]:
+    """The keys, less those that are something else: a batch has several labels, and cat_1, cat_2... is a class."""
+    labels: dict[str, list[str]] = defaultdict(list)
+    for key, entry in zip(keys, source.entries, strict=True):
+        labels[key].append(entry.class_name)
+    class_sizes = Counter(entry.class_name for entry in source.entries)
+    measured = len(class_sizes) >= _ENOUGH_SERIES and looks_measured(source.classes)
+    fractions = measured and any((class_value(name) or 0) % 1 for name in source.classes)
+
+    def is_sample(name: str, label: str, shots: int) -> bool:
+        if shots < 0.8 * class_sizes[label]:
+            return True
+        if _digits(name) == _digits(label):  # The name only repeats the value, as the tutorial's classes do.
+            return fractions and (source.from_label_file or len(class_sizes) > MANY_CLASSES)
+        return fractions or (measured and bool(_digits(name)))
+
+    found = {
+        key
+        for key, own in labels.items()
+        if key and len(own) > 1 and len(set(own)) == 1 and is_sample(_last(key), own[0], len(own))
+    }
+    # A few series with words for names, such as cat and kitten, are more likely kinds than samples.
+    if _variety(list(found)) < 3 or (len(found) < _ENOUGH_SERIES and not all(_digits(_last(key)) for key in found)):
+        return [""] * len(keys)
+    is_the_rule = 2 * sum(len(labels[key]) for key in found) >= len(keys)
+    return [key if is_the_rule or key in found else "" for key in keys]
+
+
+def _folders_say_more(folders: Sequence[str], series: Sequence[str]) -> bool:
+    """True of a10/top_1.jpg and a10/a10_top_1.jpg, and not of may/a10_1.jpg."""
+    repeated = all(
+        folder and (not key or re.match(rf"{re.escape(_last(folder))}(?![^\W_])", _last(key)))
+        for folder, key in zip(folders, series, strict=True)
+    )
+    return any(folders) and (repeated or _variety(folders) > _variety(series))
+
+
+def _variety(keys: Sequence[str]) -> int:
+    return len({_last(key) for key in keys if key})
+
+
+def _last(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def _digits(text: str) -> str:
+    return re.sub(r"\D", "", text).strip("0") or "0" * ("0" in text)

@@ -16,12 +16,20 @@ Groups = Sequence[Hashable] | np.ndarray
 
 
 def hold_out(
-    labels: Labels, fraction: float, seed: int, groups: Groups | None = None, *, on_a_scale: bool | None = None
+    labels: Labels,
+    fraction: float,
+    seed: int,
+    groups: Groups | None = None,
+    *,
+    on_a_scale: bool | None = None,
+    held: np.ndarray | None = None,
+    kept: np.ndarray | None = None,
 ) -> np.ndarray:
-    """A boolean mask of the samples to hold out: `fraction` of each class, as nearly as whole groups allow.
+    """A boolean mask of the images to hold out: `fraction` of each class, as nearly as whole groups allow.
 
-    Every class keeps a sample, and gives one if it can. Where classes are too thin for that, as with measured
+    Every class keeps an image, and gives one if it can. Where classes are too thin for that, as with measured
     values, the choice is spread evenly over the sorted labels instead; `on_a_scale` forces either way.
+    The groups of images that are already `held` out, or must be `kept`, stay so, and the others make up the share.
     """
     if not 0 <= fraction < 1:
         raise InputError(f"The fraction to hold out must be at least 0 and below 1, not {fraction}.")
@@ -32,7 +40,12 @@ def hold_out(
     if on_a_scale is None:
         on_a_scale = classes_are_thin(classes, fraction, members)
     choose = _choose_along_scale if on_a_scale else _choose_per_class
-    return choose(classes, members, fraction, random_stream(seed))[members]
+    chosen, free = np.zeros(members.max() + 1, bool), np.ones(members.max() + 1, bool)
+    for mask, side in ((held, True), (kept, False)):
+        if mask is not None:
+            chosen[members[mask]], free[members[mask]] = side, False
+    choose(classes, members, fraction, random_stream(seed), chosen, free)
+    return chosen[members]
 
 
 def classes_are_thin(labels: Labels, fraction: float, groups: Groups | None = None) -> bool:
@@ -47,7 +60,7 @@ def classes_are_thin(labels: Labels, fraction: float, groups: Groups | None = No
 def group_keys(names: Iterable[str], pattern: str) -> list[str]:
     """Each file's group: what `pattern` finds in its name, or its parentheses do. With a `/`, it searches the path."""
     try:
-        expression = re.compile(pattern)
+        expression = re.compile(pattern, re.S)
     except re.error as error:
         raise InputError(f"{option('group', pattern)} is not a regular expression: {error}.") from error
     whole_path = "/" in re.sub(r"\[\^.*?\]", "", pattern)
@@ -65,7 +78,7 @@ def group_keys(names: Iterable[str], pattern: str) -> list[str]:
 
 
 def merge_groups(first: Groups, second: Groups) -> np.ndarray:
-    """Group numbers under which samples stay together if either grouping links them, directly or through others."""
+    """Group numbers under which images stay together if either grouping links them, directly or through others."""
     members = _number_groups(first, len(first)).tolist()
     parents = list(range(len(members)))
 
@@ -95,16 +108,20 @@ def _number_groups(groups: Groups | None, count: int) -> np.ndarray:
 
 
 def _choose_per_class(
-    classes: np.ndarray, members: np.ndarray, fraction: float, random: np.random.RandomState
-) -> np.ndarray:
+    classes: np.ndarray,
+    members: np.ndarray,
+    fraction: float,
+    random: np.random.RandomState,
+    chosen: np.ndarray,
+    free: np.ndarray,
+) -> None:
     """Go through the groups in random order, taking each that brings its classes nearer to their targets."""
     contents: list[list[tuple[int, int]]] = [[] for _ in range(members.max() + 1)]
     for (group, label), count in Counter(zip(members.tolist(), classes.tolist(), strict=True)).items():
         contents[group].append((label, count))
     sizes = np.bincount(classes).tolist()
     targets = [max(1, round(size * fraction)) for size in sizes]
-    held = [0] * len(sizes)
-    chosen = np.zeros(len(contents), bool)
+    held = np.bincount(classes[chosen[members]], minlength=len(sizes)).tolist()
 
     def take_unless_a_class_empties(group: int) -> None:
         if all(held[label] + count < sizes[label] for label, count in contents[group]):
@@ -112,7 +129,7 @@ def _choose_per_class(
             for label, count in contents[group]:
                 held[label] += count
 
-    order = random.permutation(len(contents)).tolist()
+    order = [group for group in random.permutation(len(contents)).tolist() if free[group]]
     for group in order:
         # The change in the squared distances to the targets, each divided by its class's size.
         if sum(n * (n + 2 * (held[label] - targets[label])) / sizes[label] for label, n in contents[group]) < 0:
@@ -121,18 +138,20 @@ def _choose_per_class(
         for group in sorted(order, key=lambda group: sum(count for _, count in contents[group])):
             if any(held[label] == 0 for label, _ in contents[group]):
                 take_unless_a_class_empties(group)
-    return chosen
 
 
 def _choose_along_scale(
-    classes: np.ndarray, members: np.ndarray, fraction: float, random: np.random.RandomState
-) -> np.ndarray:
-    """Sort the groups by their mean label, cut that list into equal runs, and take one group from each run."""
-    means = np.bincount(members, classes) / np.bincount(members)
-    chosen = np.zeros(len(means), bool)
-    runs = min(max(1, round(len(means) * fraction)), len(means) - 1)
-    if runs:
-        order = np.lexsort((random.permutation(len(means)), means))
+    classes: np.ndarray,
+    members: np.ndarray,
+    fraction: float,
+    random: np.random.RandomState,
+    chosen: np.ndarray,
+    free: np.ndarray,
+) -> None:
+    """Sort the free groups by their mean label, cut that list into equal runs, and take one group from each run."""
+    wanted = min(max(1, round(len(free) * fraction)), len(free) - 1) - np.count_nonzero(chosen)
+    means = (np.bincount(members, classes) / np.bincount(members))[free]
+    if (runs := min(wanted, len(means))) > 0:
+        order = np.flatnonzero(free)[np.lexsort((random.permutation(len(means)), means))]
         edges = np.arange(runs + 1) * len(means) // runs
         chosen[order[edges[:-1] + (random.random_sample(runs) * np.diff(edges)).astype(np.int64)]] = True
-    return chosen

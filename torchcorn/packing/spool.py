@@ -1,8 +1,8 @@
-"""Converts every sample once, into a scratch file: the split can be made only when bad files and copies are known."""
+"""Converts every image once, into a scratch file: the split can be made only when bad files and copies are known."""
 
 import hashlib
 import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from torchcorn.errors import InputError
-from torchcorn.packing.entries import Sample, refuse_or_skip
+from torchcorn.packing.entries import Entry, refuse_or_skip
 from torchcorn.records.layouts.manifest import Encoding
 from torchcorn.records.parallel import map_sharing_slow_work
 from torchcorn.records.photos import Resize, load_photo, resize_pixels
@@ -22,38 +22,45 @@ _PROGRESS_STEPS = 500
 
 
 class Spooled(NamedTuple):
-    sample: Sample
+    entry: Entry
     digest: bytes  # of the pixels, so a copy is known under any name or metadata
     offset: int
     size: int
+    trained: bool
 
 
 def write_spool(
-    path: Path, samples: Sequence[Sample], resize: Resize, encoding: Encoding, skip_bad: bool
+    path: Path,
+    entries: Sequence[Entry],
+    resize: Resize,
+    encoding: Encoding,
+    skip_bad: bool,
+    trained: Callable[[np.ndarray], bool] | None,
 ) -> list[Spooled]:
-    def convert(sample: Sample) -> tuple[bytes, bytes] | str:
-        image = sample.image
+    def convert(entry: Entry) -> tuple[bytes, bytes, bool] | str:
+        image = entry.image
         try:
             pixels = resize_pixels(image, resize) if isinstance(image, np.ndarray) else load_photo(image, resize)
         except InputError as error:
             return str(error)
         raw = pixels.tobytes()
-        return raw if encoding == "raw" else _encode(pixels, encoding), hashlib.sha256(raw).digest()[:16]
+        data = raw if encoding == "raw" else _encode(pixels, encoding)
+        return data, hashlib.sha256(raw).digest()[:16], bool(trained and trained(pixels))
 
     chunk = min(8, max(1, 2**20 // (resize.height * resize.width * resize.channels)))
-    step = max(1, len(samples) // _PROGRESS_STEPS)
+    step = max(1, len(entries) // _PROGRESS_STEPS)
     spooled, problems, offset = [], [], 0
     with (
         path.open("wb", buffering=1 << 20) as file,
-        progress("Packing", len(samples)) as advance,
-        closing(map_sharing_slow_work(convert, samples, chunk)) as results,
+        progress("Packing", len(entries)) as advance,
+        closing(map_sharing_slow_work(convert, entries, chunk)) as results,
     ):
-        for done, (sample, result) in enumerate(zip(samples, results, strict=True), 1):
+        for done, (entry, result) in enumerate(zip(entries, results, strict=True), 1):
             if isinstance(result, str):
                 problems.append(result)
             else:
-                data, digest = result
-                spooled.append(Spooled(sample, digest, offset, len(data)))
+                data, digest, was_trained = result
+                spooled.append(Spooled(entry, digest, offset, len(data), was_trained))
                 offset += file.write(data)
             if done % step == 0:
                 advance(step)

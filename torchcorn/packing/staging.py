@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from torchcorn.atomic import PARTIAL_SUFFIX
 from torchcorn.errors import InputError, some_of
-from torchcorn.records.layouts.manifest import MANIFEST_NAME, names_file, read_manifest
+from torchcorn.records.layouts.manifest import MANIFEST_NAME, names_file, origins_file, read_manifest
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ def check_free(out: Path, names: Iterable[str]) -> list[str]:
     """Refuse to write `names` over files that no pack wrote. Returns the files of the earlier pack."""
     manifest = read_manifest(out)
     splits = manifest.splits.items() if manifest else ()
-    earlier = [name for split, content in splits for name in (*content.files, names_file(split))]
+    earlier = [name for split, content in splits for name in (*content.files, names_file(split), origins_file(split))]
     ours = {*earlier, MANIFEST_NAME} if manifest else set()
     if taken := [name for name in names if name not in ours and os.path.lexists(out / name)]:
         raise InputError(f"{out} already holds {some_of(taken)}, which pack did not write. Choose another folder.")

@@ -1,18 +1,21 @@
-"""What `pack` knows and records do not hold: class names, the image shape, and the file behind each record."""
+"""What `pack` knows and records do not hold: class names, the image shape, and each record's photo and sample."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from torchcorn.errors import InputError
 from torchcorn.records.photos import Resize
 
 MANIFEST_NAME = "manifest.json"
 MANIFEST_FORMAT = "torchcorn-records"
-MANIFEST_VERSION = 1
+MANIFEST_VERSION = 2
 
 Encoding = Literal["raw", "jpeg", "png"]
+Basis = Literal["names", "folders", "sheet", "group"]
+_Stored = TypeVar("_Stored")
 _Extent = Annotated[int, msgspec.Meta(ge=1)]
 # Packing again deletes the files that a manifest lists, so they can only be records in its own folder.
 _SplitName = Annotated[str, msgspec.Meta(pattern=r"^\w+$")]
@@ -27,6 +30,22 @@ class Split(msgspec.Struct, frozen=True):
     class_counts: tuple[int, ...] = ()
 
 
+class Shares(msgspec.Struct, frozen=True):
+    """How the splits were asked for. Version 1 did not store this, and reads as the defaults."""
+
+    test: float = 0.3
+    validation: float = 0.0
+    seed: int = 0
+
+
+class Origins(msgspec.Struct, frozen=True):
+    """Where the records come from, in their order. Within one pack, equal names mean the same sample or lot."""
+
+    samples: list[str]  # The physical sample. Its shots have one label. An independent photo is its own sample.
+    lots: list[str]  # What no split may divide: the sample, unless a wider group was given.
+    digests: list[str] = []  # Of the pixels, to know a photo again under another name.
+
+
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """The content of manifest.json. A record's label is its position in `classes`."""
 
@@ -38,7 +57,11 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     encoding: Encoding = "raw"
     one_hot: bool = False
     gzip: bool = False
-    group: str | None = None  # the pattern that kept each sample's shots together
+    group: str | None = None
+    group_column: str | None = None
+    samples_from: Basis | None = None  # None where the photos were taken as independent
+    quantity: str | None = None  # the heading of the label column, such as "Moisture (%)"
+    shares: Shares = Shares()
     splits: dict[_SplitName, Split]
 
 
@@ -56,7 +79,8 @@ def read_manifest(folder: Path) -> Manifest | None:
     try:
         version = msgspec.json.decode(data, type=_Header).version
         if version <= MANIFEST_VERSION:
-            return msgspec.json.decode(data, type=Manifest)
+            manifest = msgspec.json.decode(data, type=Manifest)
+            return replace(manifest, samples_from="group") if version == 1 and manifest.group else manifest
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is damaged ({error}). Pack again into a new folder.") from error
     raise InputError(
@@ -72,16 +96,37 @@ def names_file(split: str) -> str:
     return f"{split}.names.json"
 
 
+def origins_file(split: str) -> str:
+    return f"{split}.samples.json"
+
+
 def read_names(folder: Path, split: str) -> list[str] | None:
     """Each record's photo, as a path with forward slashes below the source. None where no names were stored."""
     path = Path(folder) / names_file(split)
-    if not path.is_file():
-        return None
-    try:
-        return msgspec.json.decode(path.read_bytes(), type=list[str])
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"{path} is damaged ({error}). Pack again.") from error
+    return _read(path, list[str]) if path.is_file() else None
+
+
+def read_stored_origins(folder: Path, split: str) -> Origins:
+    """Version 2 only; `packing.shots.read_origins` reads either."""
+    return _read(Path(folder) / origins_file(split), Origins)
 
 
 def write_names(folder: Path, split: str, names: list[str]) -> None:
-    (folder / names_file(split)).write_bytes(msgspec.json.format(msgspec.json.encode(names), indent=0) + b"\n")
+    _write(folder / names_file(split), names)
+
+
+def write_origins(folder: Path, split: str, origins: Origins) -> None:
+    _write(folder / origins_file(split), origins)
+
+
+def _read(path: Path, kind: type[_Stored]) -> _Stored:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except FileNotFoundError:
+        raise InputError(f"{path} is missing. Copy it along with the records, or pack again.") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is damaged ({error}). Pack again into a new folder.") from error
+
+
+def _write(path: Path, content: object) -> None:
+    path.write_bytes(msgspec.json.format(msgspec.json.encode(content), indent=0) + b"\n")
