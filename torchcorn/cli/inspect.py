@@ -21,6 +21,7 @@ _BAR_WIDTH = 30
 @click.option("--label-key", metavar="KEY", help="The feature that holds the label.")
 @click.option("--shape", metavar="H,W,C", help="The shape of raw pixels.")
 @click.option("--dtype", metavar="TYPE", help="The type of raw pixels, such as uint8, uint16 or float32.")
+@click.option("--channel-order", type=click.Choice(["rgb", "bgr"]), help="Of the stored pixels. OpenCV's is bgr.")
 @json_option
 def command(
     paths: tuple[str, ...],
@@ -29,6 +30,7 @@ def command(
     label_key: str | None,
     shape: str | None,
     dtype: str | None,
+    channel_order: str | None,
     as_json: bool,
 ) -> None:
     """Show what records hold: count, features, shapes and labels.
@@ -41,7 +43,9 @@ def command(
 
     if sheet and sheet.suffix.lower() != ".png":  # `--sheet *.tfrecords` must not overwrite records
         raise InputError(f"--sheet takes the name of a .png file, not {sheet}.")
-    options = checked_options(image_key, label_key, _sizes(shape) if shape else None, dtype)
+    options = checked_options(
+        image_key, label_key, _sizes(shape) if shape else None, dtype, channel_order=channel_order
+    )
     results = [summarise(group, options) for group in find_groups(paths)]
     if as_json:
         summaries = [summary for summary, _ in results]

@@ -1,5 +1,6 @@
 """Image records as a map-style PyTorch dataset."""
 
+import copy
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -11,7 +12,8 @@ from torch.utils.data import Dataset, default_collate, get_worker_info
 
 from torchcorn.errors import InputError
 from torchcorn.records.layouts.images import ImageRecords
-from torchcorn.records.layouts.options import LayoutError, checked_options
+from torchcorn.records.layouts.layout import ChannelOrder, Layout
+from torchcorn.records.layouts.options import NoLabels, checked_options
 from torchcorn.records.parallel import map_in_order
 from torchcorn.records.photos import Resize
 from torchcorn.records.sources.locate import Source, find_files
@@ -24,7 +26,8 @@ class TFRecordDataset(Dataset[tuple[Any, int | float]]):
 
     `source` is a file, glob, folder or fsspec address, or a list of them. Of a folder, `split` is read: by default
     "train", or the only one that it has. The layout is found from the records; `image_key`, `label_key`, `shape`
-    (H, W, C), `dtype`, `pixel_range` and `classes` say what they do not. Images of mixed sizes become `resize`.
+    (H, W, C), `dtype`, `pixel_range`, `channel_order` and `classes` say what they do not, and so does another
+    dataset's `layout`. Images of mixed sizes become `resize`. Unless `labelled`, every label is -1 and none is read.
     Each record's checksum is checked whenever it is read, unless `verify` is false.
     """
 
@@ -41,21 +44,44 @@ class TFRecordDataset(Dataset[tuple[Any, int | float]]):
         pixel_range: Sequence[float] | None = None,
         classes: Sequence[str] | None = None,
         resize: Resize | None = None,
+        channel_order: ChannelOrder | None = None,
+        layout: Layout | None = None,
+        labelled: bool = True,
         verify: bool = True,
     ) -> None:
-        options = checked_options(image_key, label_key, shape, dtype, pixel_range, classes, resize)
+        options = checked_options(
+            image_key, label_key, shape, dtype, pixel_range, classes, resize, channel_order, layout, labelled
+        )
         self.records = ImageRecords(find_files(source, split), options, verify)
-        if self.records.labels is None:
-            raise LayoutError(self.records.keys.no_label)
+        if labelled and self.records.labels is None:
+            raise NoLabels(self.records.keys.no_label)
         self.transform = transform
-        self.labels: np.ndarray = self.records.labels  # int64, or float32 if any is no whole number
+        # int64, or float32 if any is no whole number
+        self.labels: np.ndarray = np.full(len(self.records), -1) if self.records.labels is None else self.records.labels
         self.classes = self.records.classes
         self.shape = self.records.shape  # (H, W, C), or None while the sizes differ
         self.resize = self.records.resize  # what made or makes these pixels from photos, where known
 
+    def for_model(self, resize: Resize) -> "TFRecordDataset":
+        """The same records as a model takes them: uint8, and sized and turned as `resize` does to photos."""
+        view = copy.copy(self)
+        view.records = self.records.for_model(resize)
+        view.shape, view.resize = view.records.shape, view.records.resize
+        return view
+
+    @property
+    def layout(self) -> Layout:
+        """How these records are read. Pass it on to read other splits and later data in the same way."""
+        return self.records.layout
+
+    @property
+    def assumptions(self) -> list[str]:
+        """What had to be guessed so far, as it was logged."""
+        return self.records.assumptions
+
     @property
     def pixel_range(self) -> tuple[float, float]:
-        """The values of black and white."""
+        """The stored values of black and white."""
         return self.records.pixel_range
 
     @property

@@ -18,6 +18,8 @@ from torchcorn.records.parallel import map_sharing_slow_work
 Fit = Literal["stretch", "crop", "pad"]
 Filter = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
 
+Photo = Path | bytes | Image.Image
+
 MAX_PIXELS = 2**28  # 268 megapixels; the largest phone cameras give 200
 DRAFT_MARGIN = 1.5  # a JPEG is decoded at no less than this times the target size
 
@@ -34,6 +36,7 @@ _HEIF_SIGNATURE = re.compile(rb"....ftyp(hei[cxms]|hev[cx]|mif1|msf1)", re.S)
 _PLAIN_PNG_HEADER = re.compile(rb"\x89PNG\r\n\x1a\n\0\0\0\rIHDR(....)(....)\x08[\0\x02]", re.S)
 _PNG_EXTRAS = re.compile(rb"eXIf|exif|\.xmp|tRNS")
 _OTHER_FORMATS = ("BMP", "GIF", "WEBP", "TIFF", "PPM", "JPEG2000", "AVIF")
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -53,18 +56,25 @@ class Resize(msgspec.Struct, frozen=True):
     channels: int = 3
     fit: Fit = "stretch"
     filter: Filter = "bicubic"
-    draft: bool = True  # let the JPEG decoder do part of the shrinking: much faster, slightly other pixels
+    draft: bool = False  # let the JPEG decoder do part of the shrinking: faster, but other pixels than the PNG's
     upright: bool = True  # apply the EXIF rotation, which the original script ignores
 
 
-def load_photo(source: Path | bytes, resize: Resize | None) -> np.ndarray:
-    """Decode a photo to uint8 HWC pixels. Without `resize` it keeps its size, and is grey or RGB as stored."""
-    name = "Encoded image" if isinstance(source, bytes) else source
+def load_photo(source: Photo, resize: Resize | None, upright: bool = True) -> np.ndarray:
+    """Decode a file, its bytes or a PIL image to uint8 HWC pixels.
+
+    Without `resize` it keeps its size, is grey or RGB as stored, and `upright` says whether EXIF turns it.
+    """
+    name = "Encoded image" if isinstance(source, bytes) else "PIL image" if isinstance(source, Image.Image) else source
     try:
+        if resize and resize.channels not in _MODES:
+            raise ValueError(f"the model takes {resize.channels} channels, which no photo has; give it records")
+        if isinstance(source, Image.Image):
+            return _pixels(_decode(source.copy(), resize, upright))
         data = source if isinstance(source, bytes) else _read(source)
         if (pixels := _plain_png(data)) is not None:
             return pixels if resize is None else resize_pixels(pixels, resize)
-        image = _decode(_open(data), resize)
+        image = _decode(_open(data), resize, upright)
     except UnidentifiedImageError as error:
         raise InputError(f"{name}: not in an image format that can be read; save it as JPEG or PNG") from error
     except Exception as error:  # on damaged files, Pillow's decoders raise errors of almost every type
@@ -76,13 +86,16 @@ def resize_pixels(pixels: np.ndarray, resize: Resize) -> np.ndarray:
     """Treat uint8 HWC pixels as `load_photo` treats a photo."""
     if pixels.shape == (resize.height, resize.width, resize.channels):
         return pixels
+    if pixels.shape[2] == resize.channels not in (1, 3):
+        grey = msgspec.structs.replace(resize, channels=1)
+        return np.dstack([resize_pixels(band, grey) for band in np.dsplit(pixels, resize.channels)])
     return _pixels(_decode(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), resize))
 
 
-def load_photos(paths: Iterable[Path], resize: Resize | None) -> Generator[np.ndarray | InputError, None, None]:
+def load_photos(paths: Iterable[Photo], resize: Resize | None) -> Generator[np.ndarray | InputError, None, None]:
     """Load photos on every core, a few ahead. Yields each one's pixels or its error, in the order given."""
 
-    def attempt(path: Path) -> np.ndarray | InputError:
+    def attempt(path: Photo) -> np.ndarray | InputError:
         try:
             return load_photo(path, resize)
         except InputError as error:
@@ -179,10 +192,10 @@ def _check_pixels(width: int, height: int) -> None:
         raise ValueError(f"{width}x{height} pixels is over the limit of {MAX_PIXELS // 10**6} megapixels")
 
 
-def _decode(image: Image.Image, resize: Resize | None) -> Image.Image:
+def _decode(image: Image.Image, resize: Resize | None, upright: bool = True) -> Image.Image:
     if image.format == "TIFF":
         image.load()  # Pillow turns a TIFF upright as it loads
-    orientation = _orientation(image) if resize is None or resize.upright else 1
+    orientation = _orientation(image) if (resize.upright if resize else upright) else 1
     sideways = orientation >= 5
     width, height = image.size[::-1] if sideways else image.size
     if resize is None:
@@ -204,7 +217,7 @@ def _decode(image: Image.Image, resize: Resize | None) -> Image.Image:
     if image.size != size or box != (0, 0, *size):
         image = image.resize(size, Image.Resampling[resize.filter.upper()], box)
 
-    mode = {1: "L", 3: "RGB", 4: "RGBA"}[resize.channels]
+    mode = _MODES[resize.channels]
     if image.mode != mode:
         image = image.convert(mode)
     if size == (resize.width, resize.height):

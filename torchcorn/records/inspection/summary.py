@@ -114,7 +114,7 @@ def _with_images(summary: Summary, records: ImageRecords) -> Summary:
         encoding=records.format or ("raw" if keys.image.kind == "bytes" else f"{keys.image.kind} list"),
         dtype=records.dtype,
         shapes=tuple(ShapeCount(tuple(shapes[i].tolist()), int(counts[i])) for i in np.argsort(-counts, stable=True)),
-        shape_is_assumed=records.shape_is_assumed,
+        shape_is_assumed=any("no shape" in text for text in records.assumptions),
         label_key=keys.label.name if keys.label else None,
         labels=() if records.labels is None else _histogram(records.labels, records.classes or ()),
         problem=None if keys.label else keys.no_label,

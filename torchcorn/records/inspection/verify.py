@@ -13,7 +13,7 @@ from torchcorn.records.format.framing import CHECKSUM_MISMATCH, HEADER_BYTES, Da
 from torchcorn.records.format.scanning import TAGS, Spans, find_features
 from torchcorn.records.layouts.columns import pixel_bytes, read_size_fields
 from torchcorn.records.layouts.encoded import decode_into, header_shapes, problem_of, shape_problem, usual_format
-from torchcorn.records.layouts.keys import Key, image_keys, size_keys
+from torchcorn.records.layouts.keys import Key, SizeKeys, image_keys, size_keys
 from torchcorn.records.layouts.metadata import metadata_of
 from torchcorn.records.layouts.raw import usual_length
 from torchcorn.records.parallel import map_in_order
@@ -91,7 +91,7 @@ class _ImageCheck:
     def __init__(self) -> None:
         self.count = 0
         self._images: dict[Key, bool] | None = None  # whether each image feature is encoded
-        self._sizes: tuple[Key, ...] = ()
+        self._sizes: SizeKeys = {}
         self._raw: dict[Key, list[np.ndarray]] = {}  # rows of: record, offset, length, whether size fields fit
 
     def add(self, frames: Frames, intact: np.ndarray) -> list[Damage]:

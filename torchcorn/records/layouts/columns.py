@@ -8,7 +8,7 @@ from torchcorn.records.format.examples import NOT_AN_EXAMPLE, Values, kind_of, p
 from torchcorn.records.format.framing import Frames
 from torchcorn.records.format.scanning import TAGS, Spans, find_features, read_numbers
 from torchcorn.records.layouts.encoded import header_shapes
-from torchcorn.records.layouts.keys import Key, Keys
+from torchcorn.records.layouts.keys import Key, Keys, SizeKeys, stated_sizes
 from torchcorn.records.layouts.options import LayoutError
 
 SCATTERED = -1  # the offset of pixels that do not lie in their record as one run of bytes
@@ -34,7 +34,7 @@ class Columns:
             return LayoutError(f"{frames.damage(row, problem)}.")
 
         image, label = self._keys.image, self._keys.label
-        sizes = () if self._encoded else self._keys.sizes
+        sizes = {} if self._encoded else self._keys.sizes
         wanted = [image, *sizes, *([label] if label else [])]
         found = find_features(frames.data, frames.starts, frames.ends, {key.name for key in wanted})
 
@@ -43,7 +43,7 @@ class Columns:
         if self._encoded:
             shapes = header_shapes(frames.data, frames.starts + spans[:, 0], frames.starts + spans[:, 1])
             self._parts["sizes"].append(shapes.clip(0, 2**31 - 1).astype(np.int32))
-        elif sizes:
+        else:
             self._parts["sizes"].append(read_size_fields(frames, found, sizes))
         if label and label.kind == "bytes":
             texts = read_texts(frames, found[label.name], label, refuse)
@@ -85,22 +85,27 @@ def read_texts(frames: Frames, found: Spans, key: Key, refuse: Refuse) -> list[b
     return texts
 
 
-def read_size_fields(frames: Frames, found: dict[str, Spans], keys: tuple[Key, ...]) -> np.ndarray:
-    """Height, width and perhaps channels as each record states them; zero where it does not."""
-    fields = np.hstack([_numbers(frames, found[key.name], key, refuse=None) for key in keys])
-    return fields.clip(0, 2**31 - 1).astype(np.int32)
+def read_size_fields(frames: Frames, found: dict[str, Spans], keys: SizeKeys) -> np.ndarray:
+    """Height, width and channels as each record states them; zero where it does not."""
+    fields = np.zeros((len(frames), 3), np.int32)
+    for key, columns in keys.items():
+        count = len(range(3)[columns])
+        numbers, sound = read_numbers(frames.data, found[key.name], "int64", count)
+        for row in np.flatnonzero(~sound).tolist():
+            stated = stated_sizes((parse_example(frames.payload(row)) or {}).get(key.name, []))
+            numbers[row] = [*stated, 1][:count] if count - 1 <= len(stated) <= count and stated else 0
+        fields[:, columns] = numbers.clip(0, 2**31 - 1)
+    return fields
 
 
-def _numbers(frames: Frames, found: Spans, key: Key, refuse: Refuse | None) -> np.ndarray:
-    """`key.count` numbers a record. Where a record lacks them it is refused or, without `refuse`, gets zeros."""
+def _numbers(frames: Frames, found: Spans, key: Key, refuse: Refuse) -> np.ndarray:
+    """`key.count` numbers a record."""
     numbers, sound = read_numbers(frames.data, found, key.kind, key.count)
     for row in np.flatnonzero(~sound).tolist():
-        payload = frames.payload(row)
-        values = _parsed(payload, key, row, refuse) if refuse else (parse_example(payload) or {}).get(key.name, [])
-        fits = kind_of(values) == key.kind and len(values) == key.count
-        if refuse and not fits:
+        values = _parsed(frames.payload(row), key, row, refuse)
+        if kind_of(values) != key.kind or len(values) != key.count:
             raise refuse(row, _unlike_the_first(key, values))
-        numbers[row] = values if fits else 0
+        numbers[row] = values
     return numbers
 
 

@@ -1,5 +1,6 @@
 """A set of records read as labelled images, in NumPy."""
 
+import copy
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,11 +21,13 @@ from torchcorn.records.layouts.columns import SCATTERED, Columns, pixel_bytes, r
 from torchcorn.records.layouts.encoded import decode_into, problem_of, shape_problem, usual_format
 from torchcorn.records.layouts.keys import Keys, choose_keys
 from torchcorn.records.layouts.labels import numeric_labels, text_labels
+from torchcorn.records.layouts.layout import Form, Layout, Shape
+from torchcorn.records.layouts.manifest import MANIFEST_NAME
 from torchcorn.records.layouts.metadata import Metadata, metadata_of
-from torchcorn.records.layouts.options import CHANNELS, LayoutError, Options, how_to_pass, shape_text
-from torchcorn.records.layouts.raw import Shape, conventional_range, raw_layout
+from torchcorn.records.layouts.options import CHANNELS, LayoutError, NoLabels, Options, how_to_pass, shape_text
+from torchcorn.records.layouts.raw import RawLayout, check_trained_range, conventional_range, raw_layout
 from torchcorn.records.parallel import map_in_order
-from torchcorn.records.photos import MAX_PIXELS, Resize, load_photo
+from torchcorn.records.photos import MAX_PIXELS, Resize, load_photo, resize_pixels
 from torchcorn.records.sources.compression import open_record_file
 
 logger = logging.getLogger(__name__)
@@ -44,15 +47,25 @@ class ImageRecords:
         self._paths = [path.absolute() for path in paths]
         self.options, self._metadata = options, metadata_of(self._paths)
         self.keys, self.format = _first_look(files, options, self._metadata, verify)
-        self.dtype = "float32" if self.keys.image.kind == "float32" else options.dtype or "uint8"
+        self._form: Form = "packed" if self._metadata.source == MANIFEST_NAME else "encoded" if self.format else "raw"
+        self._trained = options.trained.for_form(self._form)
+        list_type = options.dtype or (self._trained.dtype if self.keys.image.kind == "int64" else None)
+        self.dtype = "float32" if self.keys.image.kind == "float32" else list_type or "uint8"
         columns = Columns(self.keys, self.format is not None, self.dtype)
         self.shards = Shards(files, verify, columns.add)
         if problem := self._metadata.wrong_count(self._paths, len(self)):
             raise InputError(f"{self._where(len(self) - 1)}: {problem}.")
         self._spans = columns.take("spans")
 
-        self.shape_is_assumed = False
-        self.stored_shapes = self._find_shapes(columns.take("sizes"))  # one row for all records, or one for each
+        self._stored = self._find_shapes(columns.take("sizes"))
+        self.stored_shapes, self.dtype = self._stored.shapes, self._stored.dtype  # a row for all records, or for each
+        self.assumptions: list[str] = []
+        for assumption in filter(None, (self.keys.assumption, self._stored.assumption)):
+            self._assume(assumption)
+        self.channel_order = options.channel_order or self._trained.channel_order
+        if options.channel_order == "bgr" and self._channels not in (3, 4):
+            raise LayoutError(f"{self._where(0)}: its image has no colours to reorder, so leave out channel_order.")
+        self._rescaled_from: tuple[float, float] | None = None
         self.shape, self.applied_resize = self._output_shape()
         self.resize = self.applied_resize or (self._metadata.resize if self.shape == self._metadata.shape else None)
         self._resized: dict[int, np.ndarray] = {}
@@ -65,10 +78,43 @@ class ImageRecords:
         return {**self.__dict__, "_resized": {}}
 
     @property
+    def layout(self) -> Layout:
+        """How these records are read, for a model to keep."""
+        is_one_raw_shape = self.format is None and len(self.stored_shapes) == 1
+        return Layout(
+            form=self._form,
+            image_key=self.keys.image.name,
+            label_key=self.keys.label.name if self.keys.label else None,
+            dtype=self.dtype,
+            shape=tuple(self.stored_shapes[0].tolist()) if is_one_raw_shape else None,
+            planar=self._stored.planar,
+            ignores_size_fields=self._stored.ignores_size_fields,
+            pixel_range=self.pixel_range,
+            channel_order=self.channel_order,
+            as_stored=self._trained.as_stored,
+        )
+
+    @property
     def is_slow(self) -> bool:
         """Whether reading is enough work to share among threads."""
         pixels = self.stored_shapes[0, 0] * float(self.stored_shapes[0, 1])
-        return self.applied_resize is not None or (self.format is not None and pixels >= _THREADED_PIXELS)
+        return (self.format or self.applied_resize) is not None and pixels >= _THREADED_PIXELS
+
+    def for_model(self, resize: Resize) -> "ImageRecords":
+        """These records as a model takes them: uint8 from 0 to 255, sized and turned as `resize` does to photos."""
+        view, as_stored = copy.copy(self), self._trained.as_stored
+        if self.dtype != "uint8" or (self.pixel_range != (0, 255) and not as_stored):
+            view._rescaled_from = self.pixel_range
+        if as_stored and self.shape is not None:
+            return view
+        view.shape, view.resize = (resize.height, resize.width, resize.channels), resize
+        if self._channels != resize.channels and not {self._channels, resize.channels} <= set(CHANNELS):
+            raise LayoutError(
+                f"{self._where(0)}: its image has {self._channels} channels, and the model takes {resize.channels}."
+            )
+        is_ready = (self.stored_shapes == view.shape).all() and (self.format is None or self._form == "packed")
+        view.applied_resize, view._resized = None if is_ready else resize, {}
+        return view
 
     def read(self, indices: np.ndarray, threads: bool = True) -> np.ndarray:
         """These images as one NHWC array."""
@@ -76,7 +122,7 @@ class ImageRecords:
             raise self._mixed_sizes()
         images = self._image_bytes(indices)
         if self.format is None and self.applied_resize is None:
-            return self._raw_pixels(images, self.shape)
+            return self._as_output(self._raw_pixels(images, self.shape))
         pixels = np.empty((len(images), *self.shape), np.uint8)
 
         def fill(row: int) -> None:
@@ -94,7 +140,7 @@ class ImageRecords:
         images = self._image_bytes(indices)
         height, width, channels = self.stored_shapes[index].tolist()
         if self.format is None:
-            return self._raw_pixels(images, (height, width, channels))[0]
+            return self._as_output(self._raw_pixels(images, (height, width, channels))[0])
         pixels = np.empty((height, width, self._channels), np.uint8)
         self._decode(pixels, images[0], index)
         return pixels
@@ -102,11 +148,20 @@ class ImageRecords:
     @cached_property
     def pixel_range(self) -> tuple[float, float]:
         """The stored values of black and white."""
-        if self.options.pixel_range or self.dtype == "uint8":
-            return self.options.pixel_range or (0, 255)
+        trained, where = self._trained, self.shards.files[0].address
+        is_like_trained = trained.dtype == self.dtype or ("float" in self.dtype and "float" in (trained.dtype or ""))
+        known = trained.pixel_range if is_like_trained else None
+        if self.options.pixel_range or (self.dtype == "uint8" and (self.format or known in (None, (0, 255)))):
+            return self.options.pixel_range or known or (0, 255)
         count = max(_SAMPLE_RECORDS, _RANGE_SAMPLE_BYTES // int(self._spans[0, 1] - self._spans[0, 0]))
         sample = np.frombuffer(b"".join(self._image_bytes(self.shards.spread(count))), self.dtype)
-        return conventional_range(sample, self.shards.files[0].address)
+        if known:
+            check_trained_range(sample, *known, where)
+            return known
+        black, white = conventional_range(sample, where)
+        advice = how_to_pass(pixel_range=("LOW", "HIGH"))
+        self._assume(f"assuming {black:g} is black and {white:g} white. If that is wrong, pass {advice}")
+        return black, white
 
     @cached_property
     def names(self) -> list[str] | None:
@@ -117,7 +172,7 @@ class ImageRecords:
             return None
         with suppress(LayoutError):  # some records have no name
             return [
-                text.decode(errors="replace")
+                text.decode(errors="surrogateescape")
                 for file in self.shards.files
                 for frames in intact_frames(file)
                 for found in find_features(frames.data, frames.starts, frames.ends, [key.name]).values()
@@ -128,6 +183,10 @@ class ImageRecords:
     @cached_property
     def _channels(self) -> int:
         return int(self.stored_shapes[:, 2].max())
+
+    def _assume(self, assumption: str) -> None:
+        self.assumptions.append(f"{self.shards.files[0].address}: {assumption}.")
+        logger.warning("%s", self.assumptions[-1])  # Python shows nothing milder unless logging is set up
 
     def _where(self, index: int) -> str:
         """A record's place for a complaint about it, unless it is damaged: then that is raised."""
@@ -149,25 +208,51 @@ class ImageRecords:
     def _raw_pixels(self, images: list[memoryview], shape: Shape) -> np.ndarray:
         height, width, channels = shape
         values = np.frombuffer(bytearray().join(images), self.dtype)
-        if self.options.planar:
+        if self._stored.planar:
             return np.ascontiguousarray(values.reshape(-1, channels, height, width).transpose(0, 2, 3, 1))
         return values.reshape(-1, height, width, channels)
+
+    def _as_output(self, pixels: np.ndarray) -> np.ndarray:
+        """In RGB order and, for a model, as uint8."""
+        if self._is_bgr and pixels.shape[-1] >= 3:
+            pixels = pixels.take([2, 1, 0, *range(3, pixels.shape[-1])], axis=-1)
+        if self._rescaled_from is None:
+            return pixels
+        black, white = self._rescaled_from
+        values = (pixels.astype(np.float32) - black) * (255 / (white - black))
+        if np.isnan(values).any():
+            raise InputError(f"{self.shards.files[0].address}: some pixels are NaN. Replace them with numbers.")
+        return np.rint(values, out=values).clip(0, 255, out=values).astype(np.uint8)
+
+    @property
+    def _is_bgr(self) -> bool:
+        return self.channel_order == "bgr"
 
     def _decode(self, pixels: np.ndarray, image: memoryview, index: int) -> None:
         try:
             if self.applied_resize is None:
                 decode_into(pixels, image)
+                if self._is_bgr or self._rescaled_from:
+                    pixels[...] = self._as_output(pixels)
             elif index in self._resized:
                 pixels[...] = self._resized[index]
             else:
-                photo = bytes(image) if self.format else _as_netpbm(image, self.stored_shapes[index])
-                pixels[...] = resized = load_photo(photo, self.applied_resize)
+                pixels[...] = resized = self._resize(image, index, self.applied_resize)
                 if len(self._resized) * (resized.nbytes + _ARRAY_OVERHEAD_BYTES) < KEPT_RESIZED_BYTES:
                     self._resized[index] = resized
         except InputError as error:
             raise self.shards.damage(index, problem_of(error)).error() from error
 
-    def _find_shapes(self, sizes: np.ndarray) -> np.ndarray:
+    def _resize(self, image: memoryview, index: int, resize: Resize) -> np.ndarray:
+        if self.format is None:
+            stored = self._raw_pixels([image], self.stored_shapes[index % len(self.stored_shapes)])[0]
+        elif self._is_bgr or self._rescaled_from:
+            stored = load_photo(bytes(image), None, resize.upright)
+        else:
+            return load_photo(bytes(image), resize)
+        return resize_pixels(self._as_output(stored), resize)
+
+    def _find_shapes(self, sizes: np.ndarray) -> RawLayout:
         if self.format is not None:
             if self.dtype != "uint8":
                 raise LayoutError(f"{self._where(0)}: {self.format} images are read as uint8; pass no dtype.")
@@ -176,16 +261,14 @@ class ImageRecords:
                 raise InputError(f"{self._where(index)}: {shape_problem(sizes[index])}.")
             self._check_one_of_each(sizes[:, 2])
             self._check_one_of_each(areas.clip(areas.min(), areas.min() + 1))
-            return sizes[:1] if (sizes == sizes[0]).all() else sizes
+            return RawLayout(sizes[:1] if (sizes == sizes[0]).all() else sizes, "uint8")
         options, lengths = self.options, self._spans[:, 1] - self._spans[:, 0]
         if self.keys.image.kind != "bytes":
             options = replace(options, dtype=self.dtype)
         if options.shape is None and (shape := self._metadata.shape) and np.prod(shape) == lengths[0]:
             options = replace(options, shape=shape)
         samples = self._image_bytes(self.shards.spread(_SAMPLE_RECORDS))
-        layout = raw_layout(lengths, sizes if len(sizes) else None, samples, options, self._where)
-        self.dtype, self.shape_is_assumed = layout.dtype, layout.assumed
-        return layout.shapes
+        return raw_layout(lengths, sizes, samples, options, self._trained, self._where)
 
     def _output_shape(self) -> tuple[Shape | None, Resize | None]:
         """The shape that images are read at, and the resize that gives it if they are not stored so."""
@@ -210,6 +293,12 @@ class ImageRecords:
         if self.keys.label is None:
             return None, None
         given = self.options.classes
+        if texts == [b""] or (
+            self.options.trained.label_key and self.keys.label.kind == "int64" and (stored == -1).all()
+        ):
+            raise NoLabels(
+                f"{self.shards.files[0].address}: every label is {'empty' if texts else -1}, meaning unknown."
+            )
         if texts:
             self._check_one_of_each(stored)
             return text_labels(stored, texts, given, self._where)
@@ -252,15 +341,6 @@ def _first_look(files: list[RecordFile], options: Options, metadata: Metadata, v
         raise LayoutError(f"{some_of([file.address for file in files])}: empty, with no records to read.")
     if (first := examples[0]) is None:
         raise LayoutError(f"{where}: {NOT_AN_EXAMPLE}, so it holds no image and label.")
-    image_key = options.image_key or (metadata.image_key if metadata.image_key in list(first) else None)
-    label_key = options.label_key or (metadata.label_key if metadata.label_key in list(first) else None)
-    keys = choose_keys(first, where, image_key, label_key)
+    keys = choose_keys(first, where, options, Layout(image_key=metadata.image_key, label_key=metadata.label_key))
     images = [(example or {}).get(keys.image.name) for example in examples]
     return keys, usual_format([image[0] for image in images if isinstance(image, list) and image])
-
-
-def _as_netpbm(pixels: memoryview, shape: np.ndarray) -> bytes:
-    """Raw uint8 pixels behind the header that makes them a photo, for the one function that resizes."""
-    height, width, channels = shape.tolist()
-    colours = np.frombuffer(pixels, np.uint8).reshape(-1, channels)[:, :3]
-    return b"P%d %d %d 255\n" % (5 if channels == 1 else 6, width, height) + colours.tobytes()

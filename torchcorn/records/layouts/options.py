@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from torchcorn.errors import InputError
+from torchcorn.records.layouts.layout import ChannelOrder, Layout
 from torchcorn.records.photos import MAX_PIXELS, Resize
 from torchcorn.spelling import option, uses_recipe_keys
 
@@ -17,6 +18,10 @@ DTYPES = ("uint8", "uint16", "int16", "int32", "int64", "float16", "float32", "f
 
 class LayoutError(InputError):
     """The records are intact, but they cannot be read as labelled images, or not without an option."""
+
+
+class NoLabels(LayoutError):
+    """The records hold images and no labels, as a competition's test split does."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,9 @@ class Options:
     pixel_range: tuple[float, float] | None = None
     classes: tuple[str, ...] | None = None
     resize: Resize | None = None
+    channel_order: ChannelOrder | None = None
+    trained: Layout = field(default_factory=Layout)
+    labelled: bool = True
 
 
 def checked_options(
@@ -39,8 +47,13 @@ def checked_options(
     pixel_range: Sequence[float] | None = None,
     classes: Sequence[str] | None = None,
     resize: Resize | None = None,
+    channel_order: Any = None,
+    layout: Layout | None = None,
+    labelled: bool = True,
 ) -> Options:
     """Options from the values as users give them."""
+    if channel_order not in (None, "rgb", "bgr"):
+        raise InputError(f"channel_order must be 'rgb' or 'bgr', not {channel_order!r}.")
     planar = shape is not None and len(shape) == 3 and shape[0] in CHANNELS and shape[2] not in CHANNELS
     return Options(
         image_key,
@@ -51,6 +64,9 @@ def checked_options(
         None if pixel_range is None else _range(pixel_range),
         None if classes is None else _classes(classes),
         resize,
+        channel_order,
+        layout or Layout(),
+        labelled,
     )
 
 
