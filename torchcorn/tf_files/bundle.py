@@ -10,17 +10,16 @@ from google.protobuf.message import DecodeError
 
 from torchcorn.errors import InputError
 from torchcorn.records.format.checksum import masked_crc32c
-from torchcorn.tf_files.messages import DTYPES, dimensions, message_class
-from torchcorn.tf_files.table import DamagedTable, decode_table, encode_table
-
-Tensors = dict[str, np.ndarray]
+from torchcorn.tf_files.contents import first_bytes
+from torchcorn.tf_files.messages import dimensions, message_class
+from torchcorn.tf_files.table import decode_table, encode_table
+from torchcorn.tf_files.tensors import BFLOAT16, DTYPES, MAX_RANK, Damaged, checked_shape, joined, widened
+from torchcorn.tf_files.tensors import Tensors as Tensors
 
 BUNDLE_VERSION = 1
 MAX_INDEX_BYTES = 2**26
 _HEADER_KEY = b""
 _SLICE_MARK = b"\0"
-_LFS_POINTER = b"version https://git-lfs"
-_MAX_RANK = 32
 
 
 def part_of(prefix: Path, ending: str) -> Path:
@@ -36,11 +35,11 @@ def read_bundle(prefix: Path) -> Tensors:
     index = part_of(prefix, ".index")
     if index.stat().st_size > MAX_INDEX_BYTES:
         raise InputError(f"{index} is over {MAX_INDEX_BYTES // 2**20} MiB, too large for a checkpoint index.")
-    refuse_lfs_pointer(index)
+    first_bytes(index)
     try:
         table = decode_table(index.read_bytes())
         if _HEADER_KEY not in table:
-            raise DamagedTable("it has no header")
+            raise Damaged("it has no header")
         header = message_class("BundleHeader").FromString(table.pop(_HEADER_KEY))
         if header.version.min_consumer > BUNDLE_VERSION or header.endianness:
             raise InputError(f"{index} is big-endian or in a newer format than this torchcorn reads.")
@@ -51,12 +50,12 @@ def read_bundle(prefix: Path) -> Tensors:
             for key, entry in entries.items()
             if not key.startswith(_SLICE_MARK) and entry.dtype in DTYPES
         }
-    except (DamagedTable, DecodeError) as error:
+    except (Damaged, DecodeError) as error:
         raise InputError(f"{index} is damaged: {error}. Copy it again, or use an earlier checkpoint.") from error
 
 
 def write_bundle(prefix: Path, tensors: Mapping[str, np.ndarray]) -> None:
-    numbers = {dtype: number for number, dtype in DTYPES.items()}
+    numbers = {dtype: number for number, dtype in DTYPES.items() if number != BFLOAT16}
     header = message_class("BundleHeader")(num_shards=1, version={"producer": BUNDLE_VERSION})
     table = {_HEADER_KEY: header.SerializeToString()}
     with data_file(prefix).open("wb") as file:
@@ -73,24 +72,18 @@ def write_bundle(prefix: Path, tensors: Mapping[str, np.ndarray]) -> None:
     part_of(prefix, ".index").write_bytes(encode_table(table))
 
 
-def refuse_lfs_pointer(path: Path) -> None:
-    with path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise InputError(f"{path} is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`.")
-
-
 def _check_sizes(prefix: Path, shards: int, entries: list[Any]) -> None:
     """Before anything is read, so that memory never exceeds what the files hold."""
     ends: dict[int, int] = {}
     for entry in sorted((entry for entry in entries if not entry.slices), key=lambda entry: (entry.offset, entry.size)):
         if not 0 <= entry.shard_id < shards or entry.size < 0 or entry.offset < ends.get(entry.shard_id, 0):
-            raise DamagedTable("its tensors overlap, or lie outside the data files")
+            raise Damaged("its tensors overlap, or lie outside the data files")
         ends[entry.shard_id] = entry.offset + entry.size
     for shard, end in sorted(ends.items()):
         path = data_file(prefix, shard, shards)
         if not path.is_file():
             raise InputError(f"{path} is missing. A checkpoint needs its .index file and every .data file.")
-        refuse_lfs_pointer(path)
+        first_bytes(path)
         if (size := path.stat().st_size) < end:
             raise InputError(f"{path} is cut short: it has {size:,} bytes of {end:,}. Copy it again.")
 
@@ -100,25 +93,19 @@ def _tensor(prefix: Path, shards: int, key: bytes, entries: Mapping[bytes, Any])
     if not entry.slices:
         return _stored(prefix, shards, name, entry)
     # A partitioned variable lists its slices, each of which is an entry of its own.
-    shape, keys = _shape(entry, name), [_slice_key(key, piece) for piece in entry.slices]
+    shape, keys = checked_shape(dimensions(entry.shape), name), [_slice_key(key, piece) for piece in entry.slices]
     if len(set(keys)) < len(keys) or any(key not in entries or entries[key].slices for key in keys):
-        raise DamagedTable(f"a slice of {name} is missing")
-    parts = [_stored(prefix, shards, name, entries[key]) for key in keys]
-    if sum(part.size for part in parts) != math.prod(shape):
-        raise DamagedTable(f"the slices of {name} do not fill it")
-    whole, filled = np.empty(shape, DTYPES[entry.dtype]), np.zeros(shape, bool)
-    for piece, part in zip(entry.slices, parts, strict=True):
-        place = tuple(slice(span.start, span.start + span.length if span.length else None) for span in piece.extent)
-        if len(place) != len(shape) or whole[place].shape != part.shape or filled[place].any():
-            raise DamagedTable(f"the slices of {name} do not fit it")
-        whole[place], filled[place] = part, True
-    return whole
+        raise Damaged(f"a slice of {name} is missing")
+    pieces = [
+        (piece, _stored(prefix, shards, name, entries[key])) for piece, key in zip(entry.slices, keys, strict=True)
+    ]
+    return joined(shape, pieces, name)
 
 
 def _stored(prefix: Path, shards: int, name: str, entry: Any) -> np.ndarray:
-    shape, dtype = _shape(entry, name), DTYPES.get(entry.dtype)
+    shape, dtype = checked_shape(dimensions(entry.shape), name), DTYPES.get(entry.dtype)
     if dtype is None or math.prod(shape) * dtype.itemsize != entry.size:
-        raise DamagedTable(f"the size of {name} does not fit its shape")
+        raise Damaged(f"the size of {name} does not fit its shape")
     path, content = data_file(prefix, entry.shard_id, shards), bytearray(entry.size)
     with path.open("rb") as file:
         file.seek(entry.offset)
@@ -128,20 +115,13 @@ def _stored(prefix: Path, shards: int, name: str, entry: Any) -> np.ndarray:
             f"{path}, tensor {name} (byte {entry.offset:,}): checksum mismatch. "
             "Copy the checkpoint again, or use an earlier one."
         )
-    return np.frombuffer(content, dtype).reshape(shape)
-
-
-def _shape(entry: Any, name: str) -> tuple[int, ...]:
-    shape = dimensions(entry.shape)
-    if len(shape) > _MAX_RANK or min(shape, default=0) < 0 or math.prod(size or 1 for size in shape) > 2**48:
-        raise DamagedTable(f"{name} has an impossible shape")
-    return shape
+    return widened(np.frombuffer(content, dtype), entry.dtype).reshape(shape)
 
 
 def _slice_key(name: bytes, piece: Any) -> bytes:
     """TensorFlow's OrderedCode of 0, the name, the rank, and each axis's start and length (-1 for all of it)."""
     spans = b"".join(_ordered(span.start) + _ordered(span.length or -1) for span in piece.extent)
-    return _SLICE_MARK + name + b"\0\1" + bytes([1, min(len(piece.extent), _MAX_RANK)]) + spans
+    return _SLICE_MARK + name + b"\0\1" + bytes([1, min(len(piece.extent), MAX_RANK)]) + spans
 
 
 def _ordered(number: int) -> bytes:

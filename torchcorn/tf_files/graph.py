@@ -12,8 +12,9 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from torchcorn.errors import InputError
-from torchcorn.tf_files.bundle import refuse_lfs_pointer
-from torchcorn.tf_files.messages import DTYPES, dimensions, message_class
+from torchcorn.tf_files.contents import first_bytes
+from torchcorn.tf_files.messages import dimensions, message_class
+from torchcorn.tf_files.tensors import DTYPES
 
 MAX_GRAPH_BYTES = 2**31  # Protobuf's own limit.
 ADDS, DIVIDES = ("Add", "AddV2"), ("RealDiv", "Div")
@@ -80,7 +81,7 @@ class Graph:
 def read_graph(path: Path) -> Graph:
     if path.stat().st_size >= MAX_GRAPH_BYTES:
         raise InputError(f"{path} is over 2 GiB, too large for a graph.")
-    refuse_lfs_pointer(path)
+    first_bytes(path)
     damaged = InputError(f"{path} is damaged or cut short. Copy it again, or describe the network with --recipe.")
     try:
         stored = message_class("MetaGraph").FromString(path.read_bytes()).graph.node

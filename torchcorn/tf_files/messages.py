@@ -1,42 +1,68 @@
-"""The few TensorFlow protobuf messages that checkpoints use. Parsing one yields data and nothing else."""
+"""The parts of TensorFlow's protobuf messages that are read."""
 
 from functools import cache
 from typing import Any
 
-import numpy as np
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from torchcorn.records.format.schema import message_classes
 
-# Name, number and type of each field that is read; "*" marks a list. Enums are plain integers on the wire, and a map is
-# a list of pairs.
 _MESSAGES = {
     "Dimension": "size 1 int64",
     "Shape": "dim 2 Dimension*, unknown_rank 3 bool",
     "Version": "producer 1 int32, min_consumer 2 int32",
+    "Tensor": "dtype 1 int32, shape 2 Shape, content 4 bytes, floats 5 float*, doubles 6 double*, ints 7 int32*, "
+    "strings 8 bytes*, longs 10 int64*, bools 11 bool*, halves 13 int32*, uints 16 uint32*, ulongs 17 uint64*",
+    # Checkpoints.
     "Extent": "start 1 int64, length 2 int64",
     "Slice": "extent 1 Extent*",
     "BundleHeader": "num_shards 1 int32, endianness 2 int32, version 3 Version",
     "BundleEntry": "dtype 1 int32, shape 2 Shape, shard_id 3 int32, offset 4 int64, size 5 int64, crc32c 6 fixed32, "
     "slices 7 Slice*",
-    "Tensor": "dtype 1 int32, shape 2 Shape, content 4 bytes, floats 5 float*, doubles 6 double*, ints 7 int32*, "
-    "strings 8 bytes*, longs 10 int64*",
-    "ValueList": "i 3 int64*, shape 7 Shape*",
-    "Value": "list 1 ValueList, s 2 bytes, i 3 int64, f 4 float, b 5 bool, type 6 int32, shape 7 Shape, "
-    "tensor 8 Tensor",
+    "SlicedTensor": "name 1 string, shape 2 Shape, dtype 3 int32",
+    "SlicedTensors": "tensor 1 SlicedTensor*",
+    "SavedSlice": "name 1 string, slice 2 Slice, data 3 Tensor",
+    "SavedSlices": "meta 1 SlicedTensors, data 2 SavedSlice",
+    # Graphs.
+    "Named": "name 1 string",
+    "ValueList": "s 2 bytes*, i 3 int64*, f 4 float*, b 5 bool*, type 6 int32*, shape 7 Shape*, tensor 8 Tensor*, "
+    "func 9 Named*",
+    "Value": "list 1 ValueList?, s 2 bytes?, i 3 int64?, f 4 float?, b 5 bool?, type 6 int32?, shape 7 Shape?, "
+    "tensor 8 Tensor?, func 10 Named?",
     "Attribute": "key 1 string, value 2 Value",
     "Node": "name 1 string, op 2 string, input 3 string*, attr 5 Attribute*",
-    "Graph": "node 1 Node*",
-    "MetaGraph": "graph 2 Graph",
-}
-
-# TensorFlow's DataType numbers.
-DTYPES = {
-    number: np.dtype(code)
-    for number, code in {1: "<f4", 2: "<f8", 3: "<i4", 4: "u1", 5: "<i2", 6: "i1", 9: "<i8", 19: "<f2"}.items()
+    "Argument": "name 1 string, type 3 int32",
+    "Prototype": "name 1 string, arguments 2 Argument*, results 3 Argument*",
+    "Function": "signature 1 Prototype, node 3 Node*, ret 4 string{}, control_ret 6 string{}",
+    "Library": "function 1 Function*",
+    "Graph": "node 1 Node*, library 2 Library",
+    "MetaInfo": "tags 4 string*",
+    "SaverNames": "save_tensor_name 2 string, restore_op_name 3 string",
+    "TensorName": "name 1 string",
+    "Signature": "inputs 1 TensorName{}, outputs 2 TensorName{}",
+    "MetaGraph": "info 1 MetaInfo, graph 2 Graph, saver 3 SaverNames, signatures 5 Signature{}, objects 7 Objects",
+    # SavedModels.
+    "SavedModel": "version 1 int64, meta_graphs 2 MetaGraph*",
+    "Child": "node 1 int32, name 2 string",
+    "UserObject": "identifier 1 string, metadata 3 string",
+    "Traces": "names 1 string*",
+    "SavedVariable": "dtype 1 int32, shape 2 Shape, trainable 3 bool, name 6 string",
+    "Object": "children 1 Child*, user 4 UserObject?, function 6 Traces?, variable 7 SavedVariable?, constant 9 Named?",
+    "TensorSpec": "name 1 string, shape 2 Shape, dtype 3 int32",
+    "Structures": "values 1 Structure*",
+    "StructureFields": "fields 1 Structure{}",
+    "Structure": "flag 14 bool?, spec 33 TensorSpec?, list 51 Structures?, tuple 52 Structures?, "
+    "dict 53 StructureFields?",
+    "Trace": "bound_inputs 2 int32*, arguments 3 Structure",
+    "Objects": "nodes 1 Object*, traces 2 Trace{}",
+    "CheckpointKey": "name 1 string, key 3 string",
+    "Tracked": "attributes 2 CheckpointKey*",
+    "TrackedObjects": "nodes 1 Tracked*",
+    "KerasObject": "path 3 string, identifier 4 string, metadata 5 string",
+    "KerasObjects": "nodes 1 KerasObject*",
 }
 
 
 def message_class(name: str) -> Any:
-    return message_factory.GetMessageClass(_pool().FindMessageTypeByName(name))
+    return _classes()[name]
 
 
 def dimensions(shape: Any) -> tuple[int, ...]:
@@ -44,19 +70,5 @@ def dimensions(shape: Any) -> tuple[int, ...]:
 
 
 @cache
-def _pool() -> Any:
-    """A private pool, so that TensorFlow's own definitions can live in the same process."""
-    field = descriptor_pb2.FieldDescriptorProto
-    file = descriptor_pb2.FileDescriptorProto(name="checkpoint.proto", syntax="proto3")
-    for owner, fields in _MESSAGES.items():
-        message = file.message_type.add(name=owner)
-        for name, number, written in map(str.split, fields.split(",")):
-            label = field.LABEL_REPEATED if written.endswith("*") else field.LABEL_OPTIONAL
-            added, kind = message.field.add(name=name, number=int(number), label=label), written.rstrip("*")
-            if kind in _MESSAGES:
-                added.type, added.type_name = field.TYPE_MESSAGE, f".{kind}"
-            else:
-                added.type = getattr(field, f"TYPE_{kind.upper()}")
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return pool
+def _classes() -> dict[str, Any]:
+    return message_classes(_MESSAGES)

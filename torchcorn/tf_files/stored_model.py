@@ -1,0 +1,25 @@
+"""What every form of model becomes once it is read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from torchcorn.tf_files.nodes import Graph, Wire
+from torchcorn.tf_files.tensors import Tensors
+
+Form = Literal["checkpoint", "frozen graph", "SavedModel", "Keras file"]
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    path: Path  # A checkpoint's prefix, a SavedModel's folder, or the file.
+    form: Form
+    graph: Graph | None  # None for a checkpoint without its .meta file.
+    tensors: Tensors = field(default_factory=dict, repr=False)  # By variable node, or else by the checkpoint's key.
+    inputs: tuple[Wire, ...] = ()  # As a signature or a Keras model states them.
+    outputs: tuple[Wire, ...] = ()
+    step: int | None = None  # From a checkpoint's name.
+    compiled: Mapping[str, Any] | None = None  # What Keras's `compile` was given, as Keras wrote it.
+    frozen: frozenset[str] = frozenset()  # Variables that Keras does not train.
+    keys: Mapping[str, str] = field(default_factory=dict, repr=False)  # The checkpoint's key for each variable node.
