@@ -11,8 +11,10 @@ import torch
 from torch.utils.data import Dataset, default_collate, get_worker_info
 
 from torchcorn.errors import InputError
+from torchcorn.packing.shots import read_origins
 from torchcorn.records.layouts.images import ImageRecords
 from torchcorn.records.layouts.layout import ChannelOrder, Layout
+from torchcorn.records.layouts.manifest import Origins
 from torchcorn.records.layouts.options import NoLabels, checked_options
 from torchcorn.records.parallel import map_in_order
 from torchcorn.records.photos import Resize
@@ -88,6 +90,20 @@ class TFRecordDataset(Dataset[tuple[Any, int | float]]):
     def names(self) -> list[str] | None:
         """The file that each record was made from, where known."""
         return self.records.names
+
+    @property
+    def samples(self) -> list[str] | None:
+        """The physical sample that each record shows, for records that `pack` made from photos."""
+        return self._origins.samples if self._origins else None
+
+    @property
+    def lots(self) -> list[str] | None:
+        """Records of one lot belong in one split. A lot is a sample, unless `pack` was given a wider group."""
+        return self._origins.lots if self._origins else None
+
+    @cached_property
+    def _origins(self) -> Origins | None:
+        return read_origins(*self.records.packed_split) if self.records.packed_split else None
 
     @cached_property
     def fingerprint(self) -> str:

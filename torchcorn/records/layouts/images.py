@@ -22,7 +22,7 @@ from torchcorn.records.layouts.encoded import decode_into, problem_of, shape_pro
 from torchcorn.records.layouts.keys import Keys, choose_keys
 from torchcorn.records.layouts.labels import numeric_labels, text_labels
 from torchcorn.records.layouts.layout import Form, Layout, Shape
-from torchcorn.records.layouts.manifest import MANIFEST_NAME
+from torchcorn.records.layouts.manifest import MANIFEST_NAME, read_names
 from torchcorn.records.layouts.metadata import Metadata, metadata_of
 from torchcorn.records.layouts.options import CHANNELS, LayoutError, NoLabels, Options, how_to_pass, shape_text
 from torchcorn.records.layouts.raw import RawLayout, check_trained_range, conventional_range, raw_layout
@@ -46,6 +46,7 @@ class ImageRecords:
         files = list(map_in_order(open_record_file, paths, chunk=1))
         self._paths = [path.absolute() for path in paths]
         self.options, self._metadata = options, metadata_of(self._paths)
+        self.packed_split = self._metadata.packed_split(self._paths)
         self.keys, self.format = _first_look(files, options, self._metadata, verify)
         self._form: Form = "packed" if self._metadata.source == MANIFEST_NAME else "encoded" if self.format else "raw"
         self._trained = options.trained.for_form(self._form)
@@ -166,7 +167,7 @@ class ImageRecords:
     @cached_property
     def names(self) -> list[str] | None:
         """The file that each record was made from."""
-        if (names := self._metadata.names(self._paths)) and len(names) == len(self):
+        if self.packed_split and (names := read_names(*self.packed_split)) and len(names) == len(self):
             return names
         if (key := self.keys.name) is None:
             return None
@@ -305,7 +306,7 @@ class ImageRecords:
         # These records decide the range and type of all labels, so they must not be damaged.
         with np.errstate(invalid="ignore"):
             self.shards.read(np.array([stored.argmin(), stored.argmax(), (stored % 1).argmax()]))
-        return numeric_labels(stored, given, self._where), given or self._metadata.classes.get(self.keys.label.name)
+        return numeric_labels(stored, given, self._where), given or self._metadata.classes_of(self.keys.label.name)
 
     def _check_one_of_each(self, values: np.ndarray) -> None:
         """A damaged record must not invent a class or a size, which would change how the others are read."""

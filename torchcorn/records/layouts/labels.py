@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from torchcorn.errors import some_of
+from torchcorn.records.layouts.class_names import order_classes
 from torchcorn.records.layouts.options import LayoutError, how_to_pass
-
-_NUMBER = re.compile(r"\s*(-?\d+(?:[.,]\d+)?)\s*%?\s*", re.A)
 
 
 def numeric_labels(stored: np.ndarray, classes: Sequence[str] | None, where: Callable[[int], str]) -> np.ndarray:
@@ -39,15 +38,10 @@ def text_labels(
                 f"{where(int(np.argmax(numbers == number)))}: its label, {texts[number][:24]!r}, is neither a number "
                 f"nor UTF-8 text. Pass {how_to_pass(label_key='KEY')}; `torchcorn.read_examples` reads any features."
             )
-    order = tuple(classes or _sorted_names(names))
+    order = tuple(classes or order_classes(names))
     positions = {name: position for position, name in enumerate(order)}
     for number, name in enumerate(names):
         if name not in positions:
             index = int(np.argmax(numbers == number))
             raise LayoutError(f"{where(index)}: its label {name!r} is not among the classes given: {some_of(order)}.")
     return np.array([positions[name] for name in names], np.int64)[numbers], order
-
-
-def _sorted_names(names: list[str]) -> list[str]:
-    values = {name: float(match[1].replace(",", ".")) for name in names if (match := _NUMBER.fullmatch(name))}
-    return sorted(names, key=lambda name: (values[name], name)) if len(values) == len(names) else sorted(names)

@@ -1,5 +1,6 @@
 """What the files beside a set of records say about it: our manifest, or a TensorFlow Datasets folder."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import msgspec
 
 from torchcorn.errors import InputError
-from torchcorn.records.layouts.manifest import MANIFEST_NAME, names_file, read_manifest, read_names
+from torchcorn.records.layouts.manifest import MANIFEST_NAME, names_file, origins_file, read_manifest
 from torchcorn.records.photos import Resize
 from torchcorn.records.sources.cache import origin_of
 
@@ -17,7 +18,13 @@ _TFDS_INFO = "dataset_info.json"
 _TFDS_LABELS = ".labels.txt"
 _TFDS_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _MAX_SHARDS = 10**5
-USUAL_METADATA_NAMES = (MANIFEST_NAME, *map(names_file, SPLITS), _TFDS_INFO, f"label{_TFDS_LABELS}")
+USUAL_METADATA_NAMES = (
+    MANIFEST_NAME,
+    *map(names_file, SPLITS),
+    *map(origins_file, SPLITS),
+    _TFDS_INFO,
+    f"label{_TFDS_LABELS}",
+)
 
 
 @dataclass(frozen=True)
@@ -32,11 +39,16 @@ class Listed:
 class Metadata:
     source: str = ""  # the name of the file that says so
     splits: dict[str, Listed] = field(default_factory=dict)
-    classes: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by label feature
+    classes: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by label feature, as its file is named
     image_key: str | None = None
     label_key: str | None = None
     shape: tuple[int, int, int] | None = None
     resize: Resize | None = None
+
+    def classes_of(self, key: str) -> tuple[str, ...] | None:
+        """In a file's name, TFDS writes a key's own slash as ".", and the slash that marks nesting as "-"."""
+        spelling = re.compile("[-.]".join(map(re.escape, key.split("/"))))
+        return next((names for stem, names in self.classes.items() if spelling.fullmatch(stem)), None)
 
     def whole_split(self, paths: Sequence[Path]) -> str | None:
         """The split that is exactly these files."""
@@ -52,9 +64,10 @@ class Metadata:
             f"Restore the files or, if they were changed on purpose, remove {self.source}"
         )
 
-    def names(self, paths: Sequence[Path]) -> list[str] | None:
+    def packed_split(self, paths: Sequence[Path]) -> tuple[Path, str] | None:
+        """The folder and the name of the split, if these files are exactly one that `pack` wrote."""
         split = self.whole_split(paths)
-        return read_names(paths[0].parent, split) if split and self.source == MANIFEST_NAME else None
+        return (paths[0].parent, split) if split and self.source == MANIFEST_NAME else None
 
 
 def is_metadata(name: str) -> bool:
@@ -120,8 +133,8 @@ def _read_tfds(folder: Path) -> Metadata | None:
     except (ValueError, LookupError, AttributeError, TypeError):  # other libraries write files of this name too
         return None
     classes = {
-        path.name.removesuffix(_TFDS_LABELS).replace("-", "/"): tuple(
-            line.strip() for line in path.read_text("utf-8", "replace").split("\n") if line.strip()
+        path.name.removesuffix(_TFDS_LABELS): tuple(
+            line.strip() for line in path.read_text("utf-8", "backslashreplace").split("\n") if line.strip()
         )
         for path in folder.glob(f"*{_TFDS_LABELS}")
     }
