@@ -25,6 +25,7 @@ TINY = [
     "train.save_every=10",
     "train.evaluate_every=10",
     "train.kernels=stock",
+    "train.folds=0",
 ]
 
 

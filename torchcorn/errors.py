@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
 
+_ALLOCATION_FAILURES = ("DefaultCPUAllocator", "out of memory", "std::bad_alloc")
+
 
 class InputError(ValueError):
     """A file, recipe or option cannot be used. Commands exit with 2."""
@@ -35,3 +37,9 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
         raise InputError(
             f'{purpose} needs {module}. In the torchcorn checkout, run: pip install ".[{extra}]"'
         ) from error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch's allocators raise a RuntimeError, which only its words tell from any other."""
+    is_torchs = isinstance(error, RuntimeError) and any(words in str(error) for words in _ALLOCATION_FAILURES)
+    return is_torchs or isinstance(error, MemoryError)

@@ -9,6 +9,11 @@ set_option = click.option(
     "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Change a recipe key. May be repeated."
 )
 device_option = click.option("--device", default="cpu", show_default=True, help="cpu, cuda, cuda:N or mps.")
+module_option = click.option(
+    "--module",
+    metavar="PACKAGE.FILE:FACTORY",
+    help="Your own nn.Module in place of the recipe's layers, built by FACTORY(outputs, shape).",
+)
 weights_option = click.option(
     "--weights",
     type=click.Choice(["ema", "raw"]),

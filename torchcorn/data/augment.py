@@ -10,8 +10,11 @@ DRAWS_PER_IMAGE = 9
 
 
 def augment(pixels: Tensor, settings: Augment, size: tuple[int, ...], draws: np.ndarray, dtype: torch.dtype) -> Tensor:
-    """Crop NCHW pixels to `size` and distort them. `draws` holds DRAWS_PER_IMAGE uniform numbers for each image."""
-    crop_y, crop_x, shift_y, shift_x, flip_y, flip_x, transpose, brightness, contrast = draws.T
+    """Crop NCHW pixels to `size` and distort them.
+
+    `draws` holds DRAWS_PER_IMAGE uniform numbers for each image. A gain needs one more, and then one for each channel.
+    """
+    crop_y, crop_x, shift_y, shift_x, flip_y, flip_x, transpose, brightness, contrast = draws.T[:DRAWS_PER_IMAGE]
     height, width = pixels.shape[2:]
     rows = _source_lines(height, size[0], settings, crop_y, shift_y, settings.flip_up_down & (flip_y < 0.5))
     columns = _source_lines(width, size[1], settings, crop_x, shift_x, settings.flip_left_right & (flip_x < 0.5))
@@ -20,12 +23,21 @@ def augment(pixels: Tensor, settings: Augment, size: tuple[int, ...], draws: np.
         swapped = transpose[:, None] < 0.5
         rows, columns = np.where(swapped, columns, rows), np.where(swapped, rows, columns)
     pixels = _pick_pixels(pixels, rows, columns)
+    if settings.gain or settings.channel_gain:
+        # A sensor saturates at white.
+        pixels = pixels.to(dtype).mul_(_per_image(gain_factors(settings, draws), pixels, dtype)).clamp_(max=255)
     if settings.brightness:
         pixels = pixels.to(dtype) + _per_image((2 * brightness - 1) * settings.brightness, pixels, dtype)
     if settings.contrast:
         low, high = settings.contrast
         pixels = adjust_contrast(pixels.to(dtype), _per_image(low + (high - low) * contrast, pixels, dtype))
     return pixels
+
+
+def gain_factors(settings: Augment, draws: np.ndarray) -> np.ndarray:
+    """What each channel of each image is multiplied by."""
+    signed = 2 * draws[:, DRAWS_PER_IMAGE:] - 1
+    return (1 + settings.gain * signed[:, :1]) * (1 + settings.channel_gain * signed[:, 1:])
 
 
 def adjust_contrast(pixels: Tensor, factors: Tensor) -> Tensor:
@@ -51,12 +63,17 @@ def _pick_pixels(pixels: Tensor, rows: np.ndarray, columns: np.ndarray) -> Tenso
     if pixels.device.type == "cpu":  # NumPy copies such short rows several times faster than torch.
         picked = torch.from_numpy(flat.numpy().take(rows[:, :, None] + columns[:, None, :], axis=0))
     else:
-        row_starts, offsets = (
-            torch.from_numpy(lines).to(pixels.device, non_blocking=True) for lines in (rows, columns)
-        )
+        row_starts, offsets = (to_device(torch.from_numpy(lines), pixels.device) for lines in (rows, columns))
         picked = flat[row_starts[:, :, None] + offsets[:, None, :]]
     return picked.permute(0, 3, 1, 2)
 
 
 def _per_image(values: np.ndarray, pixels: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.from_numpy(values).to(dtype).to(pixels.device, non_blocking=True).view(-1, 1, 1, 1)
+    return to_device(torch.from_numpy(values).to(dtype), pixels.device).view(len(values), -1, 1, 1)
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Only a copy from pinned memory may be left running, as torch keeps that memory until the copy ends."""
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor if device.type == "cpu" else tensor.to(device)

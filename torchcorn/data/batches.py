@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcorn.data.augment import DRAWS_PER_IMAGE, augment
+from torchcorn.data.augment import DRAWS_PER_IMAGE, augment, to_device
 from torchcorn.data.randomness import Stream, batch_positions, generator
 from torchcorn.data.samples import Samples, image_shape
 from torchcorn.errors import InputError
@@ -52,12 +52,10 @@ class Batches:
         self._held: np.ndarray | None = None
 
     def __getitem__(self, step: int) -> Batch:
-        seed, batch_size = self.recipe.train.seed, self.recipe.train.batch_size
-        positions = self.positions(step)[self.share]
-        pixels, targets = self._move(self._pixels(positions)), self.samples.targets[positions]
+        batch_size, positions = self.recipe.train.batch_size, self.positions(step)[self.share]
+        pixels, targets = to_device(self._pixels(positions), self.device), self.samples.targets[positions]
         if self.is_augmented:
-            draws = generator(seed, Stream.AUGMENT, step).random((batch_size, DRAWS_PER_IMAGE))
-            pixels = augment(pixels, self.recipe.augment, self.size, draws[self.share], self.dtype)
+            pixels = augment(pixels, self.recipe.augment, self.size, self.draws(step)[self.share], self.dtype)
         weights = None if self.class_weights is None else self._tensor(self.class_weights[targets])
         return Batch(pixels, self._tensor(targets), batch_size, self._dropout_masks(step), weights)
 
@@ -67,6 +65,14 @@ class Batches:
         if self._by_target is None:
             return batch_positions(seed, step, batch_size, count)
         return self._by_target[batch_positions(seed, step, batch_size, count, strata=batch_size)]
+
+    def draws(self, step: int) -> np.ndarray:
+        """The uniform numbers that `augment` takes, for the global batch."""
+        seed, batch_size = self.recipe.train.seed, self.recipe.train.batch_size
+        draws = generator(seed, Stream.AUGMENT, step).random((batch_size, DRAWS_PER_IMAGE))
+        if self.recipe.augment.gain or self.recipe.augment.channel_gain:
+            return np.hstack([draws, generator(seed, Stream.GAIN, step).random((batch_size, 1 + self.size[2]))])
+        return draws
 
     def between(self, start: int, stop: int) -> Iterator[Batch]:
         """The batches in order. For an accelerator, a thread reads the next while the device works on this one."""
@@ -103,12 +109,7 @@ class Batches:
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)
-        return self._move(tensor.to(self.dtype) if tensor.is_floating_point() else tensor)
-
-    def _move(self, tensor: Tensor) -> Tensor:
-        if self.device.type == "cuda":
-            return tensor.pin_memory().to(self.device, non_blocking=True)
-        return tensor if self.device.type == "cpu" else tensor.to(self.device)
+        return to_device(tensor.to(self.dtype) if tensor.is_floating_point() else tensor, self.device)
 
 
 def class_weights(settings: Loss, targets: np.ndarray, class_count: int) -> np.ndarray | None:

@@ -10,7 +10,9 @@ class Stream(IntEnum):
     ORDER = 0
     AUGMENT = 1
     DROPOUT = 2
-    BACKBONE = 3
+    MODULE = 3
+    GAIN = 4
+    TRANSFORM = 5
 
 
 def generator(seed: int, stream: Stream, index: int) -> np.random.Generator:

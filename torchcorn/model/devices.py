@@ -2,12 +2,16 @@
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
 from torchcorn.errors import InputError
 
 logger = logging.getLogger(__name__)
+
+_BFLOAT16_INSTRUCTIONS = ("avx512_bf16", "amx_bf16", "avx_ne_convert", "bf16", "sve_bf16")
 
 
 def open_device(name: str) -> torch.device:
@@ -25,6 +29,21 @@ def open_device(name: str) -> torch.device:
     return torch.device(kind, index)
 
 
+@contextmanager
+def full_float32(device: torch.device | str) -> Iterator[None]:
+    """Within this, float32 on CUDA is float32. By default cuDNN rounds a convolution's inputs to TF32's ten bits."""
+    is_cuda = torch.device(device).type == "cuda"
+    switches = [torch.backends.cudnn.conv, torch.backends.cudnn.rnn, torch.backends.cuda.matmul] if is_cuda else []
+    before = [switch.fp32_precision for switch in switches]
+    for switch in switches:
+        switch.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for switch, precision in zip(switches, before, strict=True):
+            switch.fp32_precision = precision
+
+
 def warn_if_bfloat16_is_slow(device: torch.device) -> None:
-    if device.type == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+    if device.type == "cpu" and not any(map(torch.cpu.get_capabilities().get, _BFLOAT16_INSTRUCTIONS)):
         logger.warning("This CPU has no bfloat16 arithmetic, so train.precision=float32 is much faster on it.")

@@ -19,6 +19,7 @@ from torchcorn.recipe.shapes import layer_names
 RecipeSource = str | os.PathLike[str] | Recipe
 
 MAX_RECIPE_BYTES = 1_000_000
+_OPTIMIZER_DEFAULTS = {"adamw": {"weight_decay": 0.01}, "rmsprop": {"epsilon": 1e-10}}
 _LAYER_TYPES = {str(layer.__struct_config__.tag): layer for layer in get_args(Layer)}
 
 
@@ -52,12 +53,16 @@ def load_recipe(source: RecipeSource, overrides: Iterable[str] = ()) -> Recipe:
         table = tomllib.loads(dump_recipe(source) if isinstance(source, Recipe) else recipe_text(source))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{origin} is not valid TOML: {error}.") from error
+    except RecursionError as error:
+        raise InputError(f"{origin} nests lists or tables too deeply.") from error
     for override in overrides:
         _override(table, override)
     if isinstance(version := table.get("version"), int) and version > RECIPE_VERSION:
         raise InputError(
             f"{origin} has recipe format {version}, and this torchcorn reads up to {RECIPE_VERSION}. Upgrade torchcorn."
         )
+    if isinstance(optimizer := table.get("optimizer"), dict):
+        table["optimizer"] = _OPTIMIZER_DEFAULTS.get(str(optimizer.get("type")), {}) | optimizer
     try:
         return msgspec.convert(table, Recipe, strict=False)
     except msgspec.ValidationError as error:
@@ -65,7 +70,10 @@ def load_recipe(source: RecipeSource, overrides: Iterable[str] = ()) -> Recipe:
 
 
 def dump_recipe(recipe: Recipe) -> str:
-    return tomli_w.dumps({"version": RECIPE_VERSION, **msgspec.to_builtins(recipe)})
+    table = {"version": RECIPE_VERSION, **msgspec.to_builtins(recipe)}
+    for key in _OPTIMIZER_DEFAULTS.get(recipe.optimizer.type, {}):
+        table["optimizer"][key] = getattr(recipe.optimizer, key)
+    return tomli_w.dumps(table)
 
 
 def differences(old: object, new: object, key: str = "") -> Iterator[tuple[str, object, object]]:
@@ -97,6 +105,8 @@ def _override(table: dict[str, Any], override: str) -> None:
         return
     try:
         table[last] = tomllib.loads(f"value = {text}")["value"]
+    except RecursionError as error:
+        raise InputError(f"{key} nests lists or tables too deeply.") from error
     except tomllib.TOMLDecodeError:
         # Shells strip quotes, so bare words are text, also inside a list.
         is_list = text[0] + text[-1] == "[]"

@@ -35,6 +35,8 @@ class Data(_Section, frozen=True):
     label_column: str | int | None = None
     decimal: Literal["point", "comma"] | None = None
     skip_bad: bool = False
+    numbered_classes: bool = False  # Dozens of numbers as folder names are classes, and not measured values.
+    quantity: str | None = None  # What is measured, with its unit, for the report.
     classes: tuple[str | int | float, ...] | None = None
     image_key: str | None = None
     label_key: str | None = None
@@ -46,6 +48,10 @@ class Data(_Section, frozen=True):
     def __post_init__(self) -> None:
         if self.validation and self.validation_first:
             raise ValueError("set `validation` or `validation_first`, and the other to 0")
+
+    @property
+    def test_share(self) -> float:
+        return 0.3 if self.test is None else self.test
 
 
 class Input(_Section, frozen=True):
@@ -64,12 +70,15 @@ class Augment(_Section, frozen=True):
     flip_left_right: bool = False
     flip_up_down: bool = False
     transpose: bool = False
+    gain: Fraction = 0.0  # Multiply each image by a factor up to this far from 1, as another exposure would.
+    channel_gain: Fraction = 0.0  # And each channel by a factor of its own, as another white balance would.
     brightness: Amount = 0.0
     contrast: tuple[Amount, Amount] | None = None
 
 
 class Model(_Section, frozen=True):
-    layers: Annotated[tuple[Layer, ...], Meta(min_length=1, max_length=1000)]
+    layers: Annotated[tuple[Layer, ...], Meta(max_length=1000)] = ()  # Empty for the user's own module.
+    freeze: tuple[str, ...] = ()
     task: Task = "classification"
     tf_step: tuple[str, Literal["int32", "int64"]] | None = None  # The step's name and type in a TensorFlow checkpoint.
 
@@ -86,13 +95,16 @@ class Loss(_Section, frozen=True):
 
 
 class Optimizer(_Section, frozen=True):
-    type: Literal["adam", "sgd"] = "adam"
+    type: Literal["adam", "adamw", "sgd", "rmsprop"] = "adam"
     learning_rate: Annotated[float, Meta(gt=0, le=1e30)] = 0.001
     beta1: Fraction = 0.9
     beta2: Fraction = 0.999
-    epsilon: Amount = 1e-8
+    epsilon: Amount = 1e-8  # `load_recipe` gives RMSProp TensorFlow's default instead.
+    weight_decay: Amount = 0.0  # And AdamW torch's.
     momentum: Fraction = 0.0
     nesterov: bool = False
+    decay: Fraction = 0.9  # Of RMSProp's mean square.
+    centered: bool = False
 
 
 class Schedule(_Section, frozen=True):
@@ -121,6 +133,14 @@ class Train(_Section, frozen=True):
     precision: Literal["float32", "float64", "bfloat16"] = "float32"
     kernels: Literal["auto", "fused", "stock"] = "auto"
     start_from: str | None = None
+    patience: Period | None = None  # In evaluations.
+    folds: Annotated[int, Meta(ge=0, le=1000)] | None = None  # None leaves it to the data, and 0 turns it off.
+
+    def __post_init__(self) -> None:
+        if self.folds == 1:
+            raise ValueError("`folds` should be at least 2, or 0 for no cross-validation")
+        if self.folds and self.patience:
+            raise ValueError("`patience` needs a validation split, and with `folds` every sample is trained on")
 
     @property
     def weight_type(self) -> str:
@@ -133,7 +153,7 @@ class Recipe(_Section, frozen=True, kw_only=True):
     data: Data = Data()
     input: Input = Input()
     augment: Augment = Augment()
-    model: Model
+    model: Model = Model()
     loss: Loss = Loss()
     optimizer: Optimizer = Optimizer()
     schedule: Schedule = Schedule()

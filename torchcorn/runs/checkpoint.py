@@ -15,7 +15,7 @@ from torchcorn.errors import InputError
 from torchcorn.runs.card import RunInfo
 
 CHECKPOINT_VERSION = 1
-_GROUPS = ("weights", "averages", "optimizer")
+_GROUPS = ("weights", "averages", "optimizer", "buffers")
 
 
 class DamagedCheckpoint(InputError):
@@ -31,6 +31,7 @@ class Checkpoint:
     weights: dict[str, Tensor]
     averages: dict[str, Tensor] = field(default_factory=dict)
     optimizer: dict[str, Tensor] = field(default_factory=dict)
+    buffers: dict[str, Tensor] = field(default_factory=dict)  # Those that a state_dict leaves out.
 
     def chosen(self, weights: str) -> dict[str, Tensor]:
         """The averages for "ema", where the recipe keeps any; else the weights as trained."""

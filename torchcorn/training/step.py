@@ -74,6 +74,6 @@ def _autocast_and_seed(state: TrainState, team: Team) -> Iterator[None]:
         stack.enter_context(torch.autocast(device.type, torch.bfloat16, enabled=settings.precision == "bfloat16"))
         # A backbone's own dropout draws from torch's generator, which must follow the step for a resume to be exact.
         stack.enter_context(torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type))
-        seed = int(generator(settings.seed, Stream.BACKBONE, state.step).integers(2**62)) + team.rank
+        seed = int(generator(settings.seed, Stream.MODULE, state.step).integers(2**62)) + team.rank
         (torch.default_generator if device.type == "cpu" else getattr(torch, device.type)).manual_seed(seed)
         yield
