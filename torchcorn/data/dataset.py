@@ -14,7 +14,7 @@ from torchcorn.errors import InputError
 from torchcorn.packing.shots import read_origins
 from torchcorn.records.layouts.images import ImageRecords
 from torchcorn.records.layouts.layout import ChannelOrder, Layout
-from torchcorn.records.layouts.manifest import Origins
+from torchcorn.records.layouts.manifest import Manifest, Origins, read_manifest
 from torchcorn.records.layouts.options import NoLabels, checked_options
 from torchcorn.records.parallel import map_in_order
 from torchcorn.records.photos import Resize
@@ -91,19 +91,14 @@ class TFRecordDataset(Dataset[tuple[Any, int | float]]):
         """The file that each record was made from, where known."""
         return self.records.names
 
-    @property
-    def samples(self) -> list[str] | None:
-        """The physical sample that each record shows, for records that `pack` made from photos."""
-        return self._origins.samples if self._origins else None
-
-    @property
-    def lots(self) -> list[str] | None:
-        """Records of one lot belong in one split. A lot is a sample, unless `pack` was given a wider group."""
-        return self._origins.lots if self._origins else None
-
     @cached_property
-    def _origins(self) -> Origins | None:
+    def origins(self) -> Origins | None:
+        """Each record's sample and lot, for a split that `pack` made from photos."""
         return read_origins(*self.records.packed_split) if self.records.packed_split else None
+
+    @property
+    def manifest(self) -> Manifest | None:
+        return read_manifest(self.records.packed_split[0]) if self.records.packed_split else None
 
     @cached_property
     def fingerprint(self) -> str:
