@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from torchcorn.errors import InputError
 from torchcorn.model.network import Network
 from torchcorn.recipe.files import RecipeSource, load_recipe
-from torchcorn.recipe.layers import pair
+from torchcorn.recipe.layer_rules import pair
 
 
 def build_model(

@@ -1,40 +1,97 @@
-"""The recipe's layer list as an ordinary nn.Module."""
+"""A recipe's layers as an ordinary nn.Module."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Container, Sequence
+from itertools import chain, count
 
 import torch
 from torch import Tensor, nn
 
-from torchcorn.model.fastpath import run_layers
-from torchcorn.model.layers import initialise, make_module
-from torchcorn.model.preprocess import centre_crop, normalise
-from torchcorn.recipe.layers import Weighted
+from torchcorn.errors import InputError
+from torchcorn.model.forms import torch_form
+from torchcorn.model.pixels import centre_crop, to_range
+from torchcorn.recipe.layer_rules import Weighted, pair
+from torchcorn.recipe.layers import Backbone
 from torchcorn.recipe.settings import Recipe
-from torchcorn.recipe.shapes import place_layers
+from torchcorn.recipe.shapes import Placed, is_layer_name, place_layers
+
+_OWN_NAMES = (
+    "plan",
+    "sources",
+    "last_reader",
+    "crop",
+    "range",
+    "standardised",
+    "weight_like",
+    "l2_weights",
+    "training",
+    "classes",
+    "normalise",
+    "code",
+    "graph",
+    "save",
+    "original_name",
+)
 
 
-class Network(nn.Module):
-    """Children are named conv1, relu1, max_pool1, dense1 and so on, in the order of `plan`.
+@torch.fx.wrap
+def from_pixels(
+    x: Tensor, crop: tuple[int, int], low: float, high: float, standardised: bool, weight_like: Tensor
+) -> Tensor:
+    if x.dtype != torch.uint8:
+        return x
+    pixels = centre_crop(x, crop[0], crop[1]) if crop[0] > 0 else x
+    return to_range(pixels, low, high, standardised, weight_like.dtype)
+
+
+class Network(nn.ModuleDict):
+    """Its children are the layers, by name and in order.
 
     uint8 NCHW pixels get the recipe's crop and normalisation first. Floats go to the first layer as they are.
-    With `fresh=False` the weights are left unset, for a state_dict to fill.
+    With `fresh=False` nothing is initialised or downloaded, as a state_dict will follow.
     """
+
+    weight_like: Tensor
 
     def __init__(self, recipe: Recipe, image_shape: Sequence[int], outputs: int, fresh: bool = True) -> None:
         super().__init__()
         self.plan = place_layers(recipe, image_shape, outputs)
-        self.input = recipe.input
-        self.kernels: str = recipe.train.kernels
+        self.sources = {placed.name: list(placed.sources) for placed in self.plan}
+        self.last_reader = {source: placed.name for placed in self.plan for source in placed.sources}
+        self.crop = pair(recipe.input.crop or 0)
+        self.range, self.standardised = recipe.input.range, recipe.input.standardise
+        self.register_buffer("weight_like", torch.zeros(()), persistent=False)  # Follows `to`, also in TorchScript.
         for placed in self.plan:
-            self.add_module(placed.name, make_module(placed, download=fresh))
-            if fresh and isinstance(placed.layer, Weighted):
-                initialise(getattr(self, placed.name), placed.layer)
+            if _is_taken(placed.name):
+                raise InputError(f"A layer cannot be named {placed.name}, as torch modules use that name themselves.")
+            self[placed.name] = _make_layer(placed, fresh)
 
-    def forward(self, x: Tensor, dropout_masks: Mapping[str, Tensor] | None = None) -> Tensor:
-        if x.dtype == torch.uint8:
-            dtype = next((parameter.dtype for parameter in self.parameters()), torch.float32)
-            x = normalise(centre_crop(x, self.plan[0].input) if self.input.crop else x, self.input, dtype)
-        return run_layers(self.plan, self._modules, x, dropout_masks or {}, self.kernels)
+    def forward(self, x: Tensor) -> Tensor:
+        x = from_pixels(x, self.crop, self.range[0], self.range[1], self.standardised, self.weight_like)
+        held = {"input": x}
+        for name, layer in self.items():
+            if name in self.sources:
+                sources = self.sources[name]
+                if hasattr(layer, "lined_up"):  # Unlike `isinstance`, TorchScript settles this as it compiles.
+                    x = layer([held[source] for source in sources])
+                else:
+                    x = layer(held[sources[0]])
+                for source in sources:
+                    if self.last_reader[source] == name and source in held:
+                        del held[source]
+                held[name] = x
+        return x
+
+    def __call__(self, x: Tensor, dropout_masks: dict[str, Tensor] | None = None) -> Tensor:
+        hooks = [
+            self[name].register_forward_hook(lambda layer, given, _, mask=mask: given[0] / (1 - layer.p) * mask)
+            for name, mask in (dropout_masks or {}).items()
+        ]
+        try:
+            return super().__call__(x)
+        finally:
+            for hook in hooks:
+                hook.remove()
 
     def l2_weights(self) -> list[tuple[nn.Parameter, float]]:
         """Each weight that the recipe penalises, with its rate."""
@@ -43,3 +100,39 @@ class Network(nn.Module):
             for placed in self.plan
             if isinstance(placed.layer, Weighted) and placed.layer.l2
         ]
+
+
+def free_name(text: str, taken: Container[str] = ()) -> str:
+    """The valid layer name that is nearest to any text, and not among `taken`."""
+    stem = re.sub("[^A-Za-z0-9]+", "_", text).strip("_")[-90:]
+    stem = stem if stem[:1].isalpha() else f"layer_{stem}".rstrip("_")
+    names = chain([stem], (f"{stem}_{number}" for number in count(2)))
+    return next(name for name in names if is_layer_name(name) and not _is_taken(name) and name not in taken)
+
+
+def _is_taken(name: str) -> bool:
+    return name in _OWN_NAMES or hasattr(Network, name)
+
+
+def _make_layer(placed: Placed, fresh: bool) -> nn.Module:
+    form, layer = torch_form(placed), placed.layer
+    if isinstance(layer, Backbone):
+        return form() if fresh else form(download=False)
+    with torch.random.fork_rng(devices=[]):  # torch's own initial values are replaced, and must not shift ours.
+        module = form()
+    if fresh and isinstance(layer, Weighted):
+        _initialise(module.get_parameter("weight"), layer.std)
+        if layer.bias is not False:
+            nn.init.constant_(module.get_parameter("bias"), layer.bias)
+    return module
+
+
+def _initialise(weight: Tensor, std: float | None) -> None:
+    if std is None:
+        bound = weight[0].numel() ** -0.5
+        nn.init.uniform_(weight, -bound, bound)
+    elif std == 0:
+        nn.init.zeros_(weight)
+    else:
+        # TensorFlow redraws beyond two deviations; torch wants those bounds as absolute values.
+        nn.init.trunc_normal_(weight, std=std, a=-2 * std, b=2 * std)

@@ -1,6 +1,5 @@
 """A recipe's parameters as TensorFlow variables: their names and their layouts."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -10,21 +9,10 @@ import torch
 from torch import Tensor
 
 from torchcorn.errors import InputError
-from torchcorn.recipe.layers import (
-    AveragePool,
-    Conv,
-    Dense,
-    Dropout,
-    GlobalPool,
-    Lrn,
-    MaxPool,
-    Relu,
-    Weighted,
-    kind,
-    pair,
-)
+from torchcorn.recipe.layer_rules import Learned
+from torchcorn.recipe.layers import Backbone, DepthwiseConv
 from torchcorn.recipe.settings import Recipe
-from torchcorn.recipe.shapes import Placed, layer_names
+from torchcorn.recipe.shapes import Placed
 
 # What TensorFlow appends to a variable's name, for its average and for each of torch's optimizer slots.
 ENDINGS = {
@@ -33,7 +21,8 @@ ENDINGS = {
     "exp_avg_sq": "Adam_1",
     "momentum_buffer": "Momentum",
 }
-_TWINNED_LAYERS = (Conv, Dense, Relu, MaxPool, AveragePool, GlobalPool, Lrn, Dropout)
+_TORCH_AXES = [(), (0,), (1, 0), (2, 0, 1), (3, 2, 0, 1)]  # By rank.
+STATISTICS = ("running_mean", "running_var")
 
 
 @dataclass(frozen=True)
@@ -41,31 +30,37 @@ class Variable:
     key: str  # In the state_dict.
     name: str  # In TensorFlow.
     shape: tuple[int, ...]  # In TensorFlow: kernels are HWIO, and dense weights are (inputs, outputs).
+    is_depthwise: bool = False  # TensorFlow splits such a kernel's outputs by input channel.
+
+    @property
+    def is_trained(self) -> bool:
+        return not self.key.endswith(STATISTICS)
+
+    def to_torch(self, array: np.ndarray, dtype: torch.dtype) -> Tensor:
+        return to_torch(array.reshape(*self.shape[:2], 1, -1) if self.is_depthwise else array, dtype)
+
+    def to_tensorflow(self, tensor: Tensor) -> np.ndarray:
+        return to_tensorflow(tensor).reshape(self.shape)
 
 
 def require_twin(recipe: Recipe, purpose: str) -> None:
-    layers = recipe.model.layers
-    named = zip(layer_names(map(kind, layers)), layers, strict=True)
-    if strangers := [name for name, layer in named if not isinstance(layer, _TWINNED_LAYERS)]:
+    if not recipe.model.layers or any(isinstance(layer, Backbone) for layer in recipe.model.layers):
         raise InputError(
-            f"This recipe has no TensorFlow twin, because of {', '.join(strangers)}. {purpose} takes convolution, "
-            "dense, ReLU, pooling, LRN and dropout layers, as in the tutorial recipes."
+            f"{purpose} needs a network that is written out in model.layers. A backbone or a module of your own has "
+            "no TensorFlow twin."
         )
 
 
 def variables_of(plan: Sequence[Placed]) -> list[Variable]:
     """In order of creation. Without `tf_names`, each has the name that a bare tf.Variable would get."""
-    layers = [(placed, placed.layer) for placed in plan if isinstance(placed.layer, Weighted)]
+    layers = [(placed, placed.layer) for placed in plan if isinstance(placed.layer, Learned)]
     unnamed = unnamed_variables({name for _, layer in layers for name in layer.tf_names})
     variables = []
     for placed, layer in layers:
-        fan_in = (*pair(layer.kernel), placed.input[2]) if isinstance(layer, Conv) else (math.prod(placed.input),)
-        shapes = {"weight": (*fan_in, placed.output[-1])} | (
-            {} if layer.bias is False else {"bias": placed.output[-1:]}
-        )
-        for position, (part, shape) in enumerate(shapes.items()):
+        for position, (part, shape) in enumerate(placed.variables.items()):
             name = layer.tf_names[position] if position < len(layer.tf_names) else next(unnamed)
-            variables.append(Variable(f"{placed.name}.{part}", name, shape))
+            is_depthwise = isinstance(layer, DepthwiseConv) and part == "weight"
+            variables.append(Variable(f"{placed.name}.{part}", name, shape, is_depthwise))
     return variables
 
 
@@ -82,9 +77,8 @@ def slots_of(recipe: Recipe) -> tuple[str, ...]:
 
 def to_torch(array: np.ndarray, dtype: torch.dtype) -> Tensor:
     """Dense layers flatten in TensorFlow's order, so their weights need only a transpose."""
-    return torch.tensor(np.ascontiguousarray(array.transpose(3, 2, 0, 1) if array.ndim == 4 else array.T), dtype=dtype)
+    return torch.tensor(np.ascontiguousarray(array.transpose(_TORCH_AXES[array.ndim])), dtype=dtype)
 
 
 def to_tensorflow(tensor: Tensor) -> np.ndarray:
-    array = tensor.detach().cpu().numpy()
-    return array.transpose(2, 3, 1, 0) if array.ndim == 4 else array.T
+    return tensor.detach().cpu().numpy().transpose(np.argsort(_TORCH_AXES[tensor.ndim]))

@@ -1,16 +1,21 @@
-"""Names, shapes and padding for a layer list: the one plan behind the torch model and the TensorFlow graph."""
+"""Each layer's name, inputs and shapes: the one plan behind the torch model and the TensorFlow graph."""
 
+import keyword
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 
-from torchcorn.errors import InputError
-from torchcorn.recipe.layers import Backbone, Conv, Dense, GlobalPool, Layer, Lrn, Pool, kind, pair
+from torchcorn.errors import InputError, some_of
+from torchcorn.recipe.layer_rules import Misfit, Shape, kind, pair, spell
+from torchcorn.recipe.layers import Layer
 from torchcorn.recipe.settings import Recipe
 
-Shape = tuple[int, ...]  # (height, width, channels) for images, (units,) once flat.
+INPUT = "input"  # What `inputs` calls the normalised image.
 MAX_WEIGHTS = 1_000_000_000
+MAX_VALUES = 1_000_000_000  # In one layer's output for one image.
 
 
 @dataclass(frozen=True)
@@ -19,15 +24,21 @@ class Placed:
 
     name: str
     layer: Layer
-    input: Shape
+    sources: tuple[str, ...]  # The layers that it reads.
+    inputs: tuple[Shape, ...]
     output: Shape
-    padding: tuple[int, int, int, int] = (0, 0, 0, 0)  # Top, bottom, left, right.
+
+    @property
+    def input(self) -> Shape:
+        return self.inputs[0]
+
+    @property
+    def variables(self) -> dict[str, Shape]:
+        return self.layer.variables(self.input, self.output)
 
     @property
     def weight_count(self) -> int:
-        if isinstance(self.layer, Conv):
-            return math.prod(pair(self.layer.kernel)) * self.input[-1] * self.output[-1]
-        return math.prod(self.input) * self.output[0] if isinstance(self.layer, Dense) else 0
+        return math.prod(self.variables.get("weight", (0,)))
 
 
 def same_padding(size: int, kernel: int, stride: int) -> tuple[int, int]:
@@ -36,13 +47,23 @@ def same_padding(size: int, kernel: int, stride: int) -> tuple[int, int]:
     return total // 2, total - total // 2
 
 
-def layer_names(kinds: Iterable[str]) -> list[str]:
+def layer_names(kinds: Iterable[str], given: Iterable[str | None] = repeat(None)) -> list[str]:
+    """A layer without a name has its kind and its number among all of that kind, so naming one renames no other."""
     seen: Counter[str] = Counter()
     names = []
-    for name in kinds:
-        seen[name] += 1
-        names.append(f"{name}{seen[name]}")
+    for tag, name in zip(kinds, given, strict=False):
+        seen[tag] += 1
+        names.append(name if name and tag != "backbone" else f"{tag}{'_' * tag[-1:].isdigit()}{seen[tag]}")
     return names
+
+
+def names_of(layers: Sequence[Layer]) -> list[str]:
+    return layer_names(map(kind, layers), (layer.name for layer in layers))
+
+
+def is_layer_name(name: str) -> bool:
+    """Names become attributes and variables in generated source, so they are plain identifiers."""
+    return bool(re.fullmatch("[A-Za-z][A-Za-z0-9_]{0,99}", name)) and not keyword.iskeyword(name) and name != INPUT
 
 
 def network_input(recipe: Recipe, image_shape: Sequence[int]) -> Shape:
@@ -55,44 +76,46 @@ def network_input(recipe: Recipe, image_shape: Sequence[int]) -> Shape:
 
 
 def place_layers(recipe: Recipe, image_shape: Sequence[int], outputs: int) -> tuple[Placed, ...]:
-    shape = network_input(recipe, image_shape)
-    plan = []
-    for name, layer in zip(layer_names(map(kind, recipe.model.layers)), recipe.model.layers, strict=True):
-        plan.append(_place(name, layer, shape, outputs))
-        shape = plan[-1].output
-    if shape != (outputs,):
+    layers = recipe.model.layers
+    if not layers:
+        raise InputError("This recipe has no model.layers. List them, or give your own module with --module.")
+    shapes, plan = {INPUT: network_input(recipe, image_shape)}, []
+    for name, layer in zip(names_of(layers), layers, strict=True):
+        plan.append(_place(name, layer, shapes, outputs))
+        shapes[name] = plan[-1].output
+    read = {source for placed in plan for source in placed.sources}
+    if unread := [placed.name for placed in plan[:-1] if placed.name not in read]:
+        raise InputError(f"No layer reads {some_of(unread)}. List it in a later layer's `inputs`, or take it out.")
+    if plan[-1].output != (outputs,):
         raise InputError(
-            f"The last layer, {plan[-1].name}, gives {_spell(shape)} outputs, but the data needs {outputs}. "
+            f"The last layer, {plan[-1].name}, gives {spell(plan[-1].output)} outputs, but the data needs {outputs}. "
             'End model.layers with {type = "dense"} and no `units`.'
         )
     if (weights := sum(placed.weight_count for placed in plan)) > MAX_WEIGHTS:
         raise InputError(
-            f"On {_spell(image_shape)} images this network has {weights:,} weights; the limit is {MAX_WEIGHTS:,}. "
+            f"On {spell(image_shape)} images this network has {weights:,} weights; the limit is {MAX_WEIGHTS:,}. "
             "Use smaller images, more pooling or fewer units."
         )
     return tuple(plan)
 
 
-def _place(name: str, layer: Layer, shape: Shape, outputs: int) -> Placed:
-    if isinstance(layer, Dense):
-        return Placed(name, layer, shape, (layer.units or outputs,))
-    if isinstance(layer, Conv | Pool | GlobalPool | Lrn | Backbone) and len(shape) != 3:
-        raise InputError(f"Layer {name} needs an image, but an earlier layer has flattened it.")
-    if isinstance(layer, Backbone):
-        return Placed(name, layer, shape, (outputs,))
-    if isinstance(layer, GlobalPool):
-        return Placed(name, layer, shape, shape[2:])
-    if not isinstance(layer, Conv | Pool):
-        return Placed(name, layer, shape, shape)
-    sizes, padding = [], []
-    for size, kernel, stride in zip(shape[:2], pair(layer.kernel), pair(layer.stride), strict=True):
-        padding.append(same_padding(size, kernel, stride) if layer.padding == "same" else (0, 0))
-        sizes.append((size + sum(padding[-1]) - kernel) // stride + 1)
-    if min(sizes) < 1:
-        raise InputError(f"Layer {name} has a window larger than its {_spell(shape[:2])} input. Use larger images.")
-    channels = layer.channels if isinstance(layer, Conv) else shape[2]
-    return Placed(name, layer, shape, (*sizes, channels), (*padding[0], *padding[1]))
-
-
-def _spell(shape: Sequence[int]) -> str:
-    return "x".join(map(str, shape))
+def _place(name: str, layer: Layer, earlier: dict[str, Shape], outputs: int) -> Placed:
+    if not is_layer_name(name):
+        raise InputError(
+            f"{name!r} cannot name a layer. Use up to 100 letters, digits and underscores, starting with a letter, "
+            f"and neither {INPUT} nor a Python keyword."
+        )
+    if name in earlier:
+        raise InputError(f"Two layers are named {name}. Give one of them another `name`.")
+    sources = layer.inputs or (next(reversed(earlier)),)
+    if unknown := [source for source in sources if source not in earlier]:
+        nearest = some_of([*reversed(earlier)])
+        raise InputError(f"Layer {name} reads {unknown[0]!r}, which is not among the layers before it: {nearest}.")
+    inputs = tuple(earlier[source] for source in sources)
+    try:
+        output = layer.output(inputs, outputs)
+    except Misfit as misfit:
+        raise InputError(f"Layer {name} {misfit}.") from None
+    if math.prod(output) > MAX_VALUES:
+        raise InputError(f"Layer {name} gives {spell(output)} values for each image; the limit is {MAX_VALUES:,}.")
+    return Placed(name, layer, sources, inputs, output)

@@ -1,11 +1,14 @@
 """A timm network as one layer."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from torchcorn.errors import InputError, import_extra
+from torchcorn.recipe.layers import Backbone
+from torchcorn.recipe.shapes import Placed
 
 
 class TimmBackbone(nn.Module):
@@ -33,3 +36,9 @@ class TimmBackbone(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # Broadcasting against three means also turns grey into RGB.
         return self.net((x - self.mean) / self.std)
+
+
+def form(placed: Placed) -> partial[nn.Module] | None:
+    if isinstance(layer := placed.layer, Backbone):
+        return partial(TimmBackbone, layer.name, placed.input, placed.output[0], download=layer.pretrained)
+    return None
