@@ -1,7 +1,7 @@
 """Batch normalisation in training mode, and the ReLU after it, as one operator."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.nn import functional
@@ -39,14 +39,41 @@ def batch_norm(
         output = functional.batch_norm(images, *per_channel, training=True, momentum=momentum, eps=epsilon)
         return output.relu() if relu else output
 
+    images = channels_last(images)
+    return normalise(images, weight, bias, measure(images, running_mean, running_variance, momentum, epsilon), relu)
+
+
+class Statistics(NamedTuple):
+    mean: torch.Tensor
+    variance: torch.Tensor
+    epsilon: float
+    of_batch: bool  # so that gradients flow through them
+
+
+def measure(
+    images: torch.Tensor, running_mean: torch.Tensor, running_variance: torch.Tensor, momentum: float, epsilon: float
+) -> Statistics:
     from torchcorn.kernels.native.normalisation import NormShape
 
-    images = channels_last(images)
+    batch = NormShape(images.numel() // images.shape[1], images.shape[1], False)
+    mean, variance = _moments(batch, channels_last(images.detach()))
+    running_mean.data.lerp_(mean, momentum)
+    running_variance.data.lerp_(variance * (batch.pixels / (batch.pixels - 1)), momentum)
+    return Statistics(mean, variance, epsilon, True)
+
+
+def normalise(images: torch.Tensor, weight: Any, bias: Any, statistics: Statistics, relu: bool) -> torch.Tensor:
+    from torchcorn.kernels.native.normalisation import NormShape
+
     batch = NormShape(images.numel() // images.shape[1], images.shape[1], relu)
-    mean, variance = _moments(batch, images.detach())
-    running_mean.lerp_(mean, momentum)
-    running_variance.lerp_(variance * (batch.pixels / (batch.pixels - 1)), momentum)
-    return _BatchNorm.apply(images, weight, bias, batch, mean, variance, epsilon)
+    return _BatchNorm.apply(channels_last(images), weight, bias, batch, *statistics[:3])
+
+
+def stock_norm(
+    images: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None, statistics: Statistics
+) -> torch.Tensor:
+    fixed = (None, None) if statistics.of_batch else statistics[:2]
+    return functional.batch_norm(images, *fixed, weight, bias, statistics.of_batch, eps=statistics.epsilon)
 
 
 def _group_sums(kernel: Any, batch: "NormShape", *operands: torch.Tensor) -> torch.Tensor:

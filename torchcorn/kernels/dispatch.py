@@ -22,6 +22,11 @@ def kernels_apply(*tensors: torch.Tensor | None) -> bool:
     return all(tensor is None or _is_plain(tensor) for tensor in tensors)
 
 
+def saved_tensor_hooks() -> object:
+    """The innermost `saved_tensors_hooks`, if any."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
 def _is_plain(tensor: torch.Tensor) -> bool:
     return (
         type(tensor) in (torch.Tensor, torch.nn.Parameter)

@@ -1,0 +1,239 @@
+"""The torch calls that have kernels. Each handler takes its call's own arguments.
+
+A handler returns None to leave the call to stock torch, which then also reports any mistake in it. The choice depends
+on shapes alone, never on a timing or on what is compiled already: the same call always gives the same bits.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from torchcorn.kernels import batch_norm, dense, lrn
+from torchcorn.kernels.activations import Activation
+from torchcorn.kernels.conv import FILTER_SIZES, MANY_CHANNELS
+from torchcorn.kernels.live.ledger import Ledger
+from torchcorn.kernels.live.operations import Activate, AddImages, Convolve, Normalise, Pad, TakeMaxima
+from torchcorn.kernels.window import NO_MARGINS, Window, tensorflow_window
+
+# Kernels start once the convolutions of a call have asked for this many multiplications, so that small networks never
+# wait for numba to load.
+_TRAINING_WORK = 20e6
+_PREDICTION_WORK = 50e6
+
+# Below these sizes, stock torch is as fast.
+_CONV_WORK = 8e6
+_CONV_CHANNELS = 16  # fewer are padded with zeros, except for the colours of a first layer
+_CONV_PIXELS = 256  # in a batch; transforming the filters costs the same for any number
+_CONV_SIDE = 3
+_NORM_VALUES = 1 << 20  # in a batch
+_DENSE_INPUTS = 4096
+_DENSE_UNITS = 128  # at most, or as few rows in the batch
+
+
+def spellings(*names: str) -> list[Any]:
+    """Every function and method of these names, in place too."""
+    homes = torch, Tensor, functional
+    found = (getattr(home, name + end, None) for name in names for end in ("", "_") for home in homes)
+    return [function for function in found if function is not None]
+
+
+def _has_started(ledger: Ledger) -> bool:
+    return ledger.takes_all or ledger.work >= (_TRAINING_WORK if torch.is_grad_enabled() else _PREDICTION_WORK)
+
+
+def _is_images(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 4 and not value.is_nested
+
+
+def _pair(value: Any) -> tuple[int, int]:
+    """Negative numbers, which no window fits, for anything but one or two plain integers."""
+    values = value if isinstance(value, list | tuple) else (value,)
+    return (values[0], values[-1]) if 0 < len(values) <= 2 and all(type(item) is int for item in values) else (-1, -1)
+
+
+def _window(size: Any, stride: Any, padding: Any) -> Window:
+    rows, columns = _pair(padding)
+    return Window(_pair(size), _pair(stride), (rows, rows, columns, columns))
+
+
+def _conv2d(
+    ledger: Ledger,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor | None:
+    if not (_is_images(input) and _is_images(weight) and _pair(dilation) == (1, 1)):
+        return None
+    count, channels, height, width = input.shape
+    filters, depth, *size = weight.shape
+    window = _window(size, stride, 0 if padding == "valid" else padding)
+    if padding == "same" and window.stride == (1, 1):
+        window = tensorflow_window(height, width, window.size, 1, "same")
+    if not (window.fits(height, width) and depth * groups == channels and (bias is None or bias.shape == (filters,))):
+        return None
+    rows, columns = window.places(height, width)
+    work = count * rows * columns * weight.numel()
+    ledger.work += work
+    covered = (
+        window.size in FILTER_SIZES
+        and window.stride == (1, 1)
+        and groups == 1
+        and window.margins in (NO_MARGINS, (size[0] // 2,) * 4)
+    )
+    wins = (
+        work >= _CONV_WORK
+        and filters >= _CONV_CHANNELS
+        and not MANY_CHANNELS <= channels < _CONV_CHANNELS
+        and count * rows * columns >= _CONV_PIXELS
+        and min(rows, columns) >= _CONV_SIDE
+    )
+    if not (covered and _has_started(ledger) and (ledger.takes_all or wins) and ledger.has_values(input, weight, bias)):
+        return None
+    return ledger.defer(input, Convolve(window, groups, (weight, bias)), (count, filters, rows, columns))
+
+
+def _pad(
+    ledger: Ledger, input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
+) -> Tensor | None:
+    if not (_has_started(ledger) and _is_images(input) and mode == "constant" and value == -math.inf):
+        return None
+    if len(pad) != 4 or not all(type(margin) is int and margin >= 0 for margin in pad) or not any(pad):
+        return None
+    (count, channels, height, width), (left, right, top, bottom) = input.shape, pad
+    shape = count, channels, top + height + bottom, left + width + right
+    return ledger.defer(input, Pad((top, bottom, left, right), value or 0.0), shape)
+
+
+def _max_pool2d(
+    ledger: Ledger,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor | None:
+    if not (_has_started(ledger) and _is_images(input) and _pair(dilation) == (1, 1)) or return_indices:
+        return None
+    count, channels, *sides = input.shape
+    window = _window(kernel_size, kernel_size if stride in (None, [], ()) else stride, padding)
+    top, _, left, _ = window.margins
+    if not window.fits(*sides) or 2 * top > window.size[0] or 2 * left > window.size[1]:
+        return None
+    if ceil_mode:
+        bottom, right = map(_ceil_margin, sides, window.size, window.stride, (top, left))
+        window = window.widened((0, bottom, 0, right))
+    return ledger.defer(input, TakeMaxima(window), (count, channels, *window.places(*sides)))
+
+
+def _ceil_margin(length: int, size: int, stride: int, padding: int) -> int:
+    """What `ceil_mode` adds for one more window, unless that would start beyond the image."""
+    missing = -(length + 2 * padding - size) % stride
+    return missing if padding + missing < size else 0
+
+
+def _batch_norm(
+    ledger: Ledger,
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor | None:
+    per_channel = running_mean, running_var, weight, bias
+    if not (
+        _has_started(ledger)
+        and _is_images(input)
+        and training
+        and input.shape[1] % 16 == 0
+        and input.numel() > input.shape[1]
+        and (ledger.takes_all or input.numel() >= _NORM_VALUES)
+        and all(tensor is not None and tensor.shape == input.shape[1:2] for tensor in per_channel)
+        and ledger.has_values(input, *per_channel)
+    ):
+        return None
+    statistics = batch_norm.measure(input, running_mean, running_var, momentum, eps)
+    return ledger.defer(input, Normalise(statistics, (weight, bias)))
+
+
+def _activate(activation: Activation, ledger: Ledger, input: Tensor, inplace: bool = False) -> Tensor | None:
+    return ledger.defer(input, Activate(activation), in_place=inplace) if ledger.waiting_step(input) else None
+
+
+def _hardtanh(
+    ledger: Ledger, input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
+) -> Tensor | None:
+    return _activate(Activation.RELU6, ledger, input, inplace) if (min_val, max_val) == (0, 6) else None
+
+
+def _add(in_place: bool, ledger: Ledger, *terms: Any, **options: Any) -> Tensor | None:
+    if options or len(terms) != 2 or not all(map(_is_images, terms)) or terms[0].shape != terms[1].shape:
+        return None
+    images, other = terms if in_place or ledger.waiting_step(terms[0]) else reversed(terms)
+    if not (ledger.waiting_step(images) and ledger.has_values(other)):
+        return None
+    if ledger.is_planar(images) != ledger.is_planar(other):
+        return None
+    return ledger.defer(images, AddImages((other,)), in_place=in_place)
+
+
+def _mean(ledger: Ledger, input: Tensor, dim: Any = None, keepdim: bool = False, **options: Any) -> Tensor | None:
+    is_global = isinstance(dim, list | tuple) and sorted(dim) in ([2, 3], [-2, -1])
+    if options or not (is_global and _has_started(ledger) and _is_images(input) and ledger.has_values(input)):
+        return None
+    # Unlike a mean's, the gradient of a sum is a view, which takes no memory and suits any layout.
+    return input.sum((2, 3), keepdim) / math.prod(input.shape[2:])
+
+
+def _adaptive_avg_pool2d(ledger: Ledger, input: Tensor, output_size: Any) -> Tensor | None:
+    return _mean(ledger, input, (2, 3), keepdim=True) if _pair(output_size) == (1, 1) else None
+
+
+def _linear(ledger: Ledger, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    if not (_has_started(ledger) and input.ndim == weight.ndim == 2 and ledger.has_values(input, weight, bias)):
+        return None
+    wins = input.shape[1] >= _DENSE_INPUTS and min(len(input), len(weight)) <= _DENSE_UNITS
+    return dense.linear(input, weight, bias) if ledger.takes_all or wins else None
+
+
+def _lrn(ledger: Ledger, images: Tensor, *settings: Any) -> Tensor | None:
+    if not (_has_started(ledger) and _is_images(images) and ledger.has_values(images)):
+        return None
+    result = lrn.local_response_norm(images, *settings)
+    if ledger.is_planar(images):
+        ledger.note_displaced(result)
+    return result
+
+
+HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
+    torch.conv2d: _conv2d,
+    functional.pad: _pad,
+    functional.max_pool2d: _max_pool2d,
+    torch.max_pool2d: _max_pool2d,
+    functional.batch_norm: _batch_norm,
+    **dict.fromkeys((functional.relu, torch.relu, Tensor.relu), functools.partial(_activate, Activation.RELU)),
+    **dict.fromkeys((torch.relu_, Tensor.relu_), functools.partial(_activate, Activation.RELU, inplace=True)),
+    functional.relu6: functools.partial(_activate, Activation.RELU6),
+    functional.hardtanh: _hardtanh,
+    functional.hardswish: functools.partial(_activate, Activation.HARDSWISH),
+    functional.silu: functools.partial(_activate, Activation.SILU),
+    **dict.fromkeys((torch.add, Tensor.add), functools.partial(_add, False)),
+    Tensor.add_: functools.partial(_add, True),
+    **dict.fromkeys((torch.mean, Tensor.mean), _mean),
+    functional.adaptive_avg_pool2d: _adaptive_avg_pool2d,
+    functional.linear: _linear,
+    lrn.stock_lrn: _lrn,
+}

@@ -1,0 +1,177 @@
+"""A result that is computed when it is first needed, together with the operations that were applied to it by then.
+
+The module's code gets a `Deferred`, which has a shape and no values. Computing it turns that same Python object into
+an ordinary tensor. An intermediate result that nothing holds by then is never written to memory; one that is still
+held, by a variable or a hook, is computed for itself. Either way each operation runs once.
+
+Autograd functions and TorchScript take a tensor's place in the graph without asking Python. For them a `Deferred` has
+a gradient of its own, by stock torch, and it stays a wrapper around its values for as long as they hold it.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.node import map_aggregate
+
+from torchcorn.kernels.dispatch import channels_last, saved_tensor_hooks, stock_gradients
+from torchcorn.kernels.live.fusion import run_fused
+from torchcorn.kernels.live.operations import Deferrable
+
+_Notice = Callable[[Tensor], None]
+
+# What a tensor tells without its values.
+DESCRIPTIONS = {
+    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "layout", "requires_grad")),
+    *(getattr(Tensor, name).__get__ for name in ("is_cpu", "is_cuda", "is_nested", "is_sparse", "is_quantized")),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point, torch.is_floating_point),
+}
+
+
+def autograd_state() -> tuple[bool, bool, Any]:
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), saved_tensor_hooks()
+
+
+class Step:
+    """One operation, on a tensor or on the result of an earlier step."""
+
+    def __init__(self, source: "Tensor | Step", operation: Deferrable, on_displaced: _Notice | None) -> None:
+        """`on_displaced` is for a result that stock torch would lay out in NCHW planes, and is told of that result."""
+        self.source, self.operation, self.state = source, operation, autograd_state()
+        self.on_displaced = on_displaced
+        self.holder: weakref.ref[Deferred] | None = None
+        self.value: Tensor | None = None
+        self.readers = 0
+        if isinstance(source, Step):
+            source.readers += 1
+
+    def held_by(self) -> "Deferred | None":
+        return self.holder and self.holder()
+
+    def chain(self, is_start: Callable[["Step"], bool]) -> "tuple[Tensor | Step, list[Deferrable]]":
+        """The nearest tensor or starting step before this one, and the operations that lead from there to here."""
+        source, operations = self.source, [self.operation]
+        while isinstance(source, Step) and not is_start(source):
+            operations.insert(0, source.operation)
+            source = source.source
+        return source, operations
+
+    def waiting(self) -> tuple[Tensor, list[Deferrable]]:
+        """The last tensor that exists, and the operations since."""
+        source, operations = self.chain(lambda step: step.value is not None)
+        return (source.compute() if isinstance(source, Step) else source), operations
+
+    def compute(self) -> Tensor:
+        if self.value is None:
+            source, operations = self.chain(Step._is_wanted)
+            with self._state_of_the_call():
+                self.value = run_fused(source.compute() if isinstance(source, Step) else source, operations)
+                self._hand_over(self.value)
+            del self.source, self.operation
+        return self.value
+
+    def _is_wanted(self) -> bool:
+        return self.value is not None or self.readers > 1 or self.held_by() is not None
+
+    def _hand_over(self, value: Tensor) -> None:
+        holder, self.holder = self.held_by(), None
+        if holder is None:
+            return
+        try:
+            torch.utils.swap_tensors(holder, value)
+        except RuntimeError:  # C++ holds it too, so it stays a wrapper, with the strides that it has shown.
+            self.value = value.contiguous() if self.on_displaced else channels_last(value)
+            return
+        self.value = holder
+        if self.on_displaced:
+            self.on_displaced(holder)
+
+    @contextlib.contextmanager
+    def _state_of_the_call(self) -> Iterator[None]:
+        if autograd_state() == self.state and not torch.is_autocast_enabled("cpu"):
+            yield
+            return
+        grad, inference, hooks = self.state
+        with contextlib.ExitStack() as stack:
+            if hooks != saved_tensor_hooks():
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*hooks or (Tensor.detach, Tensor.detach)))
+            with torch.inference_mode(inference), torch.set_grad_enabled(grad), torch.autocast("cpu", enabled=False):
+                yield
+
+
+class Deferred(Tensor):
+    step: Step
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch.overrides.enable_reentrant_dispatch():  # so that autograd records what is computed here
+            args, kwargs = map_aggregate((args, kwargs or {}), _values)
+        return func(*args, **kwargs)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return _computed(self).numpy(force=force)
+
+    def tolist(self) -> Any:
+        return _computed(self).tolist()
+
+    def data_ptr(self) -> int:
+        return _computed(self).data_ptr()
+
+
+def _computed(result: Deferred) -> Tensor:
+    with torch._C.DisableTorchFunction():
+        return result.step.compute()
+
+
+def _values(argument: Any) -> Any:
+    return _computed(argument).detach() if isinstance(argument, Deferred) else argument
+
+
+def defer(step: Step, shape: Sequence[int], replacing: Deferred | None = None) -> Deferred | None:
+    """The stand-in for a step's result. An operation in place is `replacing` its input; None if that cannot be."""
+    images, operations = step.waiting()
+    tensors = [images, *(tensor for operation in operations for tensor in operation.tensors)]
+    if step.state[0] and any(tensor is not None and tensor.requires_grad for tensor in tensors):
+        result = _StockGradient.apply(step, shape, operations, *tensors)
+    else:
+        result = _empty_stand_in(step, shape)
+    if replacing is not None:
+        earlier = replacing.step
+        earlier.holder = None
+        try:
+            torch.utils.swap_tensors(replacing, result)
+        except RuntimeError:
+            earlier.holder = weakref.ref(replacing)
+            return None
+        result = replacing
+    step.holder = weakref.ref(result)
+    return result
+
+
+def _empty_stand_in(step: Step, shape: Sequence[int]) -> Deferred:
+    _, channels, height, width = shape
+    strides = (height * width, width, 1) if step.on_displaced else (1, width * channels, channels)
+    result = Tensor._make_wrapper_subclass(Deferred, shape, (channels * height * width, *strides), dtype=torch.float32)
+    result.step = step
+    return result
+
+
+class _StockGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, step: Step, shape: Sequence[int], operations: list[Deferrable], *tensors: Tensor) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        ctx.operations = operations
+        return _empty_stand_in(step, shape)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        def stock(images: Tensor, *tensors: Tensor) -> Tensor:
+            remaining = iter(tensors)
+            for operation in ctx.operations:
+                images = operation.stock(images, *(next(remaining) for _ in operation.tensors))
+            return images
+
+        return None, None, None, *stock_gradients(stock, ctx.saved_tensors, gradient)

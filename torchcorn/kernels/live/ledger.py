@@ -1,0 +1,85 @@
+"""What one call of a module has left open: results that wait, and results that lie differently in memory.
+
+Kernels write channels-last memory. Where stock torch would have written NCHW planes, the difference could show, in
+`view`, in which tensors share memory, or in the order of a random draw. So such a tensor is noted as displaced, and is
+laid out as stock torch's before any call that could tell.
+"""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from torchcorn.kernels.dispatch import kernels_apply
+from torchcorn.kernels.live.deferred import Deferred, Step, autograd_state, defer
+from torchcorn.kernels.live.operations import Convolve, Deferrable
+
+_LONGEST_CHAIN = 6
+
+
+class Ledger:
+    def __init__(self, takes_all: bool) -> None:
+        self.takes_all = takes_all  # whether a kernel runs even where it is not the faster
+        self.work = 0  # multiplications in the convolutions so far
+        self.steps: list[Step] = []
+        self.displaced: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+    def waiting_step(self, tensor: Any) -> Step | None:
+        """The step behind a tensor, if a further operation may join it."""
+        if type(tensor) is Deferred:
+            step = tensor.step
+            if step.value is None and step.state == autograd_state() and len(step.waiting()[1]) < _LONGEST_CHAIN:
+                return step
+        return None
+
+    def has_values(self, *tensors: Any) -> bool:
+        """Compute these if they wait, and tell whether kernels can read them."""
+        for tensor in tensors:
+            if type(tensor) is Deferred:
+                tensor.step.compute()
+        return kernels_apply(*tensors)
+
+    def defer(
+        self, images: Tensor, operation: Deferrable, shape: Sequence[int] | None = None, in_place: bool = False
+    ) -> Tensor | None:
+        """The result of an operation, to be computed later. None if stock torch has to run it now."""
+        earlier = self.waiting_step(images)
+        if earlier is None and (in_place or not self.has_values(images)):
+            return None
+        # A convolution follows its weight's layout too.
+        is_planar = self.is_planar(images) and not any(map(_lies_channels_last, _filters(operation)))
+        step = Step(earlier or images, operation, self.note_displaced if is_planar else None)
+        result = defer(step, shape or images.shape, images if in_place else None)  # type: ignore[arg-type]
+        self.steps.append(step)
+        return result
+
+    def compute_all(self) -> None:
+        steps, self.steps = self.steps, []
+        for step in steps:
+            if step.held_by() is not None:
+                step.compute()
+
+    def is_planar(self, images: Tensor) -> bool:
+        """Whether this tensor would lie in NCHW planes on stock torch."""
+        if type(images) is Deferred:
+            return images.step.on_displaced is not None
+        return id(images) in self.displaced or not _lies_channels_last(images)
+
+    def note_displaced(self, result: Any) -> None:
+        if type(result) is Tensor and result.ndim == 4 and not result.is_contiguous():
+            self.displaced[id(result)] = result
+
+    def put_back(self, tensor: Tensor) -> None:
+        """No view of a displaced tensor exists, so it can change its memory and stay the same tensor."""
+        if self.displaced.pop(id(tensor), None) is not None:
+            tensor.data = tensor.detach().contiguous()
+
+
+def _filters(operation: Deferrable) -> Sequence[Any]:
+    return operation.tensors[:1] if isinstance(operation, Convolve) else ()
+
+
+def _lies_channels_last(images: Tensor) -> bool:
+    _, channel, row, column = images.stride()
+    return 0 < channel <= column <= row and channel < row
