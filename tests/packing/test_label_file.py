@@ -5,7 +5,7 @@ import pytest
 from tests.packing.making import class_folders, names, noise, photos, records
 from torchcorn import InputError, pack
 from torchcorn.packing.folders import read_folder
-from torchcorn.packing.label_file import LabelOptions
+from torchcorn.packing.label_columns import LabelOptions
 from torchcorn.records.layouts.manifest import read_names
 
 LAB_SHEET = (
@@ -77,7 +77,7 @@ def test_numbers(flat, values, options, expected):
         ("a,11,8\nb 1,13\nc,14,5", "line 1: which column"),
         ("file,moisture\na,13\nb 1,11,8\nc,14", "line 3 .* decimal comma"),
         ("file,moisture,batch\na,,1\nb 1,,1\nc,,2", "line 1: .* empty"),
-        ("a,1\nb 1,2\nc,3\na.jpg,4", "lines 1 and 4 disagree about a.jpg"),
+        ("a,1\nb 1,2\nc,3\na.jpg,4", "line 1 and line 4 disagree about a.jpg"),
         ("a,1 kg\nb 1,500 g\nc,3 kg", "lines 1 and 2: kg and g"),
         ("a,11.8%\nb 1,0.13\nc,14%", "line 2: 0.13 .* fraction"),
         ("a,11.8\nb 1,13.Aug\nc,14", r"line 2 \(b 1.jpg\): 13.Aug is not a number"),
@@ -187,3 +187,21 @@ def test_a_garbled_file_gives_labels_or_a_message(flat):
         except InputError:
             outcomes.add("refused")
     assert outcomes == {3, "refused"}
+
+
+@pytest.mark.parametrize(
+    ("text", "asks"),
+    [
+        ("ID,Protein\nA1,8.5\nA2,9.25", True),
+        ("photo,sample,protein\nA1/0.png,x,8\nA2/0.png,y,9", True),
+        ("class,images\nA1,1\nA2,1", False),
+        ("file,width,height\nA1/0.png,12,12\nA2/0.png,12,12", False),
+    ],
+)
+def test_a_table_beside_class_folders_is_asked_about_if_it_may_hold_labels(tmp_path, text, asks):
+    folder = class_folders(tmp_path / "photos", ["A1", "A2"], 1)
+    if asks:
+        with pytest.raises(InputError, match="Both the folders and"):
+            labels(folder, text, "table.csv")
+    else:
+        assert labels(folder, text, "table.csv") == ["A1", "A2"]

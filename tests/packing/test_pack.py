@@ -176,8 +176,43 @@ def test_a_sources_own_split_is_kept(tmp_path, out, folders, splits, test):
     assert names(out) == given
 
 
-def test_train_can_be_a_class(tmp_path, out):
-    assert pack(class_folders(tmp_path / "photos", ["bus", "train"]), out, size=4).classes == ("bus", "train")
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("training_set/{}", "test_set/{}"),
+        ("seg_train/{}", "seg_test/{}"),
+        ("TrainData/{}", "EvalData/{}"),
+        ("01 trainset/{}", "val2017/{}"),
+        ("{}/train", "{}/test"),
+    ],
+)
+def test_folders_that_are_plainly_splits_are_no_classes(tmp_path, out, train, test):
+    given = {
+        split: {f"{folder.format(name)}/{number}.png" for name in "ab" for number in range(2)}
+        for split, folder in (("train", train), ("test", test))
+    }
+    assert pack(photos(tmp_path / "photos", *set.union(*given.values())), out, size=4).classes == ("a", "b")
+    assert names(out) == given
+
+
+def test_folds_are_asked_about(tmp_path, out):
+    with pytest.raises(InputError, match=r"fold1, fold2 .* look like splits"):
+        pack(class_folders(tmp_path / "photos", ["fold1/a", "fold1/b", "fold2/a", "fold2/b"], 2), out)
+
+
+@pytest.mark.parametrize(
+    "classes", [("bus", "train"), ("freight_train", "pug", "test_tube"), ("bullet train", "steam train")]
+)
+def test_train_can_be_a_class(tmp_path, out, classes):
+    assert pack(class_folders(tmp_path / "photos", classes, 3), out, size=4).classes == classes
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows refuses such names")
+def test_a_newline_in_a_name_is_only_a_letter(source, out):
+    photos(source, "a/two\nlines_1.png", "a/two\nlines_2.png", "c\nd/0.png", "c\nd/1.png")
+    assert pack(source, out, size=4, group="^.+$").classes == ("a", "b", "c\nd")
+    assert pack(source, out, size=4).classes == ("a", "b", "c\nd")
+    assert "a/two\nlines_1.png" in set.union(*names(out).values())
 
 
 def test_a_class_that_only_the_test_split_has_is_named(tmp_path, out):
@@ -227,6 +262,11 @@ def test_records_may_go_inside_the_source(source):
 def test_names_that_are_not_utf8_are_spelled_out(source, out):
     (source / "b").rename(source / os.fsdecode(b"ma\xefs"))
     assert pack(source, out, size=4).classes == ("a", "ma\\xefs")
+    photos(source, "x.png", "y.png")
+    (source / "x.png").rename(source / os.fsdecode(b"a/caf\xe8.png"))
+    (source / "y.png").rename(source / os.fsdecode(b"a/caf\xe9.png"))
+    pack(source, out := out.with_name(os.fsdecode(b"r\xe9cords")), size=4, test=0)
+    assert {"a/caf\\xe8.png", "a/caf\\xe9.png"} <= names(out)["train"]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,10 @@ import pytest
 from PIL import Image
 
 import torchcorn
+from tests.packing.making import photos
+from torchcorn.packing.folders import samples_in_sheets
+from torchcorn.packing.shots import read_origins, samples_of
+from torchcorn.records.layouts.manifest import read_names
 
 
 def pack(tmp_path, labels, **options):
@@ -26,6 +30,104 @@ def test_numbered_shots_of_a_sample_stay_in_one_split(tmp_path, form):
     owners = {form.format(n, shot, ("dry", "wet")[n % 2], n // 2): n for n in range(12) for shot in (1, 2, 3)}
     _, (train, test) = pack(tmp_path, {name: 10.5 + n for name, n in owners.items()})
     assert test and not {owners[name] for name in train} & {owners[name] for name in test}
+
+
+LAYOUTS = {
+    "many shots": ("S{n}_{k}.png", "Sample,Moisture", "S{n},{value}"),
+    "long counters": ("{value}/S{n}-{k:04}.png", None, None),
+    "value folders": ("{value}/IMG_{i:04}.png", None, None),
+    "views": ("{kind}/ear{n}_{view}.png", None, None),
+    "letters": ("{kind}/E{n}{letter}.png", None, None),
+    "a folder in a class": ("{kind}/plant {n}/{view}_1.png", None, None),
+    "a folder for each row": ("S{n}/IMG_{i:04}.png", "Sample,Moisture", "S{n},{value}"),
+    "numbered folders": ("{n:03}/{k}.png", "Sample no.,Kind", "{n},{kind}"),
+    "folders, a row for each photo": ("day/S{n}/DSC{i:05}.png", "Photo,Moisture", "DSC{i:05},{value}"),
+    "a name before the camera's": ("S{n}_IMG_{i:04}.png", "Sample,Moisture", "S{n},{value}"),
+    "a column": ("IMG_{i:04}.png", "Photo,Sample ID,Protein", "IMG_{i:04},S{n},{value}"),
+    "a column beside class folders": ("{kind}/IMG_{i:04}.png", "Photo,Specimen", "IMG_{i:04}.png,S{n}"),
+    "a column that repeats the folders": ("{kind}/{i}.png", "file,sample,class", "{i}.png,S{n},{kind}"),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_whatever_names_the_sample_keeps_its_shots_together(tmp_path, layout):
+    name, header, row = LAYOUTS[layout]
+    shots = 14 if layout == "many shots" else 3
+    facts = [
+        {"n": n, "k": k + 1, "i": n * shots + k, "value": 11.25 + n / 2, "kind": ("dry", "wet")[n % 2]}
+        | {"view": ("top", "side", "end")[k % 3], "letter": "abc"[k % 3]}
+        for n in range(24)
+        for k in range(shots)
+    ]
+    owners = {name.format(**fact): fact["n"] for fact in facts}
+    source, out = photos(tmp_path / "photos", *owners), tmp_path / "out"
+    if header:
+        (source / "lab.csv").write_text("\n".join([header, *dict.fromkeys(row.format(**fact) for fact in facts)]))
+    assert len(torchcorn.pack(source, out, size=4).classes) in (2, 24)
+    stored = {
+        (owners[name], sample, split)
+        for split in ("train", "test")
+        for name, sample in zip(read_names(out, split), read_origins(out, split).samples, strict=True)
+    }
+    assert len(stored) == len({sample for _, sample, _ in stored}) == 24
+
+
+def test_a_column_can_name_lots_of_samples(tmp_path):
+    rows = [(f"IMG_{n}{k}.png", f"L{n // 3}", 10.5 + n) for n in range(18) for k in range(2)]
+    source, out = photos(tmp_path / "photos", *(row[0] for row in rows)), tmp_path / "out"
+    (source / "lab.csv").write_text("Photo,Silo,Oil\n" + "".join("{},{},{}\n".format(*row) for row in rows))
+    manifest = torchcorn.pack(source, out, size=4, group_column="silo")
+    train, test = read_origins(out, "train"), read_origins(out, "test")
+    assert (len(set(train.lots)), len(set(test.lots)), len({*train.lots, *test.lots})) == (4, 2, 6)
+    assert (len({*train.samples, *test.samples}), manifest.quantity) == (18, "Oil")
+    with pytest.raises(torchcorn.InputError, match="--group-column Bin does not pick"):
+        torchcorn.pack(source, out, group_column="Bin")
+
+
+def test_independence_is_said(tmp_path, caplog):
+    with caplog.at_level("INFO", "torchcorn"):
+        pack(tmp_path, {f"{kind}/PXL_2024010{day}_10150{k}.png": 0 for kind in "ab" for day in "1234" for k in "12"})
+    assert "taken as independent" in caplog.text
+
+
+def test_namesakes_in_another_folder_are_other_samples(tmp_path):
+    names = [f"{month}/S{n}_{k}.png" for month in ("may", "june") for n in range(5) for k in (1, 2)]
+    source = photos(tmp_path / "photos", *names)
+    (source / "lab.csv").write_text("Sample,Oil\n" + "".join(f"S{n},{n}.5\n" for n in range(5)))
+    with pytest.raises(torchcorn.InputError, match="S0 could be june/S0, may/S0"):
+        torchcorn.pack(source, tmp_path / "out", labels=source / "lab.csv")
+    (source / "lab.csv").write_text("Sample,Oil\n" + "".join(f"{name[:-6]},{name[-7]}.5\n" for name in names[::2]))
+    torchcorn.pack(source, tmp_path / "out", size=4, test=0, labels=source / "lab.csv")
+    assert len(set(read_origins(tmp_path / "out", "train").lots)) == 10
+
+
+def test_a_sample_across_the_sources_own_splits_has_one_name(tmp_path):
+    names = [f"{split}/{n % 2}/S{n}_{k}.png" for n in range(8) for k, split in enumerate(("train", "train", "test"))]
+    pack(tmp_path, dict.fromkeys(names))
+    assert set(read_origins(tmp_path / "out", "test").lots) == set(read_origins(tmp_path / "out", "train").lots)
+
+
+@pytest.mark.parametrize(
+    ("names", "group", "samples"),
+    [
+        ("S1_1 S1_2", None, "S1 S1"),
+        ("S1_1 S1 S2-top", None, "S1 S1 S2"),
+        ("IMG_0001 IMG_0002", None, "IMG_0001.jpg IMG_0002.jpg"),
+        ("heap_1 heap_2", None, "heap_1.jpg heap_2.jpg"),
+        ("A/IMG_1 A/IMG_2 B/IMG_3", None, "A A B"),
+        ("may/S1_1 may/S1_2 may/S2_1 june/S1_1", None, "may/S1 may/S1 may/S2 june/S1"),
+        ("x1y x1z x2y", r"\d", "x1 x1 x2"),
+        ("S1_1 S1_2", ".+", "S1_1.jpg S1_2.jpg"),
+    ],
+)
+def test_the_samples_of_unlabelled_photos(names, group, samples):
+    assert samples_of([f"new/{name}.jpg" for name in names.split()], group) == samples.split()
+
+
+def test_a_sheet_with_no_values_yet_gives_the_samples_of_new_photos(tmp_path):
+    folder = photos(tmp_path, "IMG_1.png", "IMG_2.png", "IMG_3.png")
+    (folder / "new.csv").write_text("Photo,Sample,Moisture\nIMG_1,A,\nIMG_2,A,")
+    assert samples_of(sorted(folder.glob("*.png")), stated=samples_in_sheets([folder])) == ["A", "A", "IMG_3.png"]
 
 
 def test_a_pattern_of_the_users_own_splits_photo_by_photo(tmp_path):

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from torchcorn import InputError
-from torchcorn.packing.classes import class_value
 from torchcorn.packing.split import group_keys, hold_out, merge_groups
+from torchcorn.records.layouts.class_names import class_value
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from torchcorn.errors import InputError, some_of
-from torchcorn.packing.classes import all_numbers
 from torchcorn.packing.entries import SPLITS, Entry, Source
 from torchcorn.packing.split import classes_are_thin, hold_out, merge_groups
+from torchcorn.records.layouts.class_names import all_numbers
 from torchcorn.records.layouts.manifest import Shares
 from torchcorn.spelling import option
 
@@ -19,7 +19,12 @@ log = logging.getLogger(__name__)
 
 
 def assign_splits(
-    source: Source, digests: Sequence[bytes], lots: Sequence[str] | None, shares: Shares, earlier: Sequence[str]
+    source: Source,
+    digests: Sequence[bytes],
+    lots: Sequence[str] | None,
+    shares: Shares,
+    earlier: Sequence[str],
+    test_above: int,
 ) -> dict[str, np.ndarray]:
     """The entry numbers of each split. A source's own splits are kept; those that it lacks are cut from `train`.
 
@@ -41,7 +46,8 @@ def assign_splits(
     labels = np.array([numbers[entry.class_name] for entry in entries])
     before = np.array(earlier, object)
     available = np.count_nonzero(splits == "train")
-    for name, fraction in (("test", shares.test), ("validation", shares.validation)):
+    test = shares.test if len(np.unique(groups)) > test_above else 0
+    for name, fraction in (("test", test), ("validation", shares.validation)):
         rows = np.flatnonzero(splits == "train")
         if fraction == 0 or name in splits or not len(rows):
             continue

@@ -36,7 +36,7 @@ class Source:
     classes: list[str]
     shape: tuple[int, int, int] | None = None  # for sets of arrays; photos have no shape of their own
     from_label_file: bool = False
-    in_split_folders: bool = False
+    split_depth: int | None = None  # which folder of each name is its split, if one is
     quantity: str | None = None  # the heading of the label column
 
 

@@ -7,7 +7,7 @@ from torchcorn.errors import InputError
 from torchcorn.packing.arrays import DOWNLOADS, array_files, download, read_arrays
 from torchcorn.packing.entries import Source
 from torchcorn.packing.folders import label_candidates, named_photos, read_folder
-from torchcorn.packing.label_file import LabelOptions
+from torchcorn.packing.label_columns import LabelOptions
 from torchcorn.records.layouts.manifest import MANIFEST_VERSION, read_manifest
 from torchcorn.spelling import option
 

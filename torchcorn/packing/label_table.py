@@ -1,152 +1,112 @@
-"""A label file as a table: its delimiter, its header, and the column that names the photos."""
+"""A label file as tables: their headings, and the photos that each row stands for."""
 
 import csv
-import io
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
-from torchcorn.errors import InputError
-from torchcorn.packing.classes import portable_name
+from torchcorn.errors import InputError, some_of
+from torchcorn.packing.photo_index import PhotoIndex, has_photo_suffix, photo_indexes
+from torchcorn.packing.sheets import WORKBOOK_SUFFIXES, Row, delimited_rows, read_text, read_workbook
 
-MAX_LABEL_FILE_BYTES = 2**28
 DELIMITERS = ("\t", ";", ",", "|", " ")
 
-_ROWS_TO_SNIFF = 200
+_ROWS_TO_SNIFF = (200, 20_000)
 _MAX_WORDS_IN_NAME = 30
-_PHOTO_SUFFIX = re.compile(r"\.(jpe?g|png|bmp|gif|webp|tiff?|hei[cf]|avif)$", re.I)
-_NAME_HEADING = re.compile(r"file|image|img|photo|foto|picture|path|bild|datei", re.I)
+_NAME_HEADING = re.compile(r"file|image|img|photo|foto|picture|path|bild|datei|sample", re.I)
 _NUMERIC = re.compile(r"[-+]?[\d.,]*\d\s*%?")
-
-
-class Row(NamedTuple):
-    line: int
-    cells: list[str]
-
-    def cell(self, column: int) -> str:
-        return self.cells[column] if column < len(self.cells) else ""
 
 
 @dataclass(frozen=True)
 class Table:
     path: Path
-    delimiter: str
+    sheet: str  # the title, in a workbook
+    delimiter: str | None  # in a text file
     header: Row | None
-    name_column: int
-    rows: list[tuple[Row, list[str]]]  # each row that names a photo, with the photos that fit that name
-    strays: list[Row]  # rows that name something else
+    name_columns: list[int]  # several where a row lists the shots of a sample
+    rows: list[Row]  # those that name photos
+    strays: list[Row]  # those that name something else
+    index: PhotoIndex
+    score: int  # how well the names fit
+    rival: int | None  # a column that fits as well, and names other photos
+
+    def place(self, line: int | None = None) -> str:
+        file = f"{self.path}, sheet {self.sheet}" if self.sheet else str(self.path)
+        return f"{file}, {'row' if self.sheet else 'line'} {line}" if line else file
+
+    def heading(self, column: int) -> str:
+        return self.header.cell(column) if self.header else ""
+
+    def names(self, row: Row) -> list[str]:
+        return [name for column in self.name_columns for name in self.index.names_in(row.cell(column))]
+
+    def keys(self, row: Row) -> list[str]:
+        """The photos, series or folders that a row names."""
+        keys = []
+        for name in self.names(row):
+            if len(found := self.index.find(name)) > 1:
+                more = " and its suffix" * self.index.names_photos
+                raise InputError(
+                    f"{self.place(row.line)}: {name} could be {some_of(found)}. Write its folder{more} too."
+                )
+            keys += found
+        return keys
 
 
-class PhotoIndex:
-    """Finds photos by their names as people type them: in any case, with or without folders and suffix."""
-
-    def __init__(self, names: Iterable[str]) -> None:
-        self._photos: dict[str, list[str]] = defaultdict(list)
-        self._folders: set[str] = set()
-        for name in names:
-            whole = _folded(name)
-            self._folders.update(whole.split("/")[:-1])
-            stem = whole.rpartition(".")[0] if "." in whole.rpartition("/")[2] else whole
-            spellings = {*_tails(whole), *_tails(stem)}
-            if (number := stem.rpartition("/")[2]).isdigit():  # a spreadsheet turns 007 into 7
-                spellings.add(number.lstrip("0") or "0")
-            for spelling in spellings:
-                self._photos[spelling].append(name)
-
-    def find(self, text: str) -> list[str]:
-        """The photos that fit. Leading folders that the source lacks, such as another machine's, are dropped."""
-        text = portable_name(text).replace("\\", "/")
-        may_be_date = text[:1].isdigit() and not has_photo_suffix(text)  # 1/2/24 is not the photo 24.jpg
-        for tail in _tails(_folded(text)):
-            if found := self._photos.get(tail):
-                return [text] if len(found) > 1 and text in found else found
-            if may_be_date or tail.rpartition("/")[0] in self._folders:
-                break
-        return []
-
-
-def has_photo_suffix(text: str) -> bool:
-    return _PHOTO_SUFFIX.search(text) is not None
-
-
-def read_text(path: Path) -> str:
-    """Bytes that are not UTF-8 become U+FFFD, which does harm only in a cell that is used."""
+def read_tables(path: Path, photos: Sequence[str]) -> list[Table]:
+    """The file's table of these photos, or one for each sheet that has one. There may be none."""
     if not path.is_file():
         raise InputError(f"The label file {path} does not exist.")
-    if path.stat().st_size > MAX_LABEL_FILE_BYTES:
-        raise InputError(f"{path} is over the limit of {MAX_LABEL_FILE_BYTES // 2**20} MiB for a label file.")
-    return path.read_text("utf-8-sig", "replace")
+    if path.suffix.lower() in (".xls", ".ods"):
+        raise InputError(f"{path} is in a format that cannot be read. Save it as .xlsx, or as CSV UTF-8.")
+    is_workbook = path.suffix.lower() in WORKBOOK_SUFFIXES
+    sheets, text = (read_workbook(path), "") if is_workbook else ({}, read_text(path))
+    best: dict[str, Table] = {}
+    for index in photo_indexes(photos):
+        if delimiter := _find_delimiter(text, index):
+            try:
+                sheets = {"": list(_rows(text, delimiter, index))}
+            except csv.Error as error:
+                raise InputError(f"{path} is not CSV ({error}). Look for a quote that is never closed.") from error
+        for title, rows in sheets.items() if delimiter or is_workbook else ():
+            table = _table(path, title, delimiter, rows, index)
+            if table and (title not in best or table.score > best[title].score):
+                best[title] = table
+        if best and all(title in best and best[title].score > 1.5 * len(rows) for title, rows in sheets.items()):
+            break
+    if not best and ("\0" in text or ("\ufffd" in text and path.suffix.lower() != ".txt")):
+        raise InputError(f"{path} is not UTF-8 text. Save it as CSV UTF-8, or as .xlsx.")
+    return list(best.values())
 
 
-def find_delimiter(text: str, index: PhotoIndex) -> str | None:
-    """The delimiter that sets the most photo names apart from something else, or None if none does."""
+def _find_delimiter(text: str, index: PhotoIndex) -> str | None:
+    """The delimiter that sets the most names apart from something else, or None if none does."""
 
-    def score(delimiter: str, limit: int | None) -> tuple[int, int]:
+    def score(delimiter: str, limit: int) -> tuple[int, int]:
         try:
             rows = [row for row in islice(_rows(text, delimiter, index), limit) if sum(map(bool, row.cells)) > 1]
         except csv.Error:
             return 0, 0
-        names = [[cell for cell in row.cells if index.find(cell)] for row in rows]
+        names = [[cell for cell in row.cells if index.names_in(cell)] for row in rows]
         # Bare digits count for less: the 8 of 11,8 would pass for the photo 8.jpg.
         return sum(not all(map(str.isdigit, cells)) for cells in names), sum(map(bool, names))
 
-    for limit in (_ROWS_TO_SNIFF, None):
+    for limit in _ROWS_TO_SNIFF:
         scores = [score(delimiter, limit) for delimiter in DELIMITERS]
         if any(max(scores)):
             return DELIMITERS[scores.index(max(scores))]
     return None
 
 
-def read_table(path: Path, index: PhotoIndex) -> Table:
-    text = read_text(path)
-    delimiter = find_delimiter(text, index)
-    if delimiter is None:
-        if "\0" in text or "\ufffd" in text:
-            raise InputError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.")
-        raise InputError(f"{path}: no line holds both the name of one of the photos and a label, as in a.jpg,11.8")
-    try:
-        rows = list(_rows(text, delimiter, index))
-    except csv.Error as error:
-        raise InputError(f"{path} cannot be read as CSV ({error}). Look for a quote that is never closed.") from error
-
-    column = _name_column(path, rows, index)
-    found = [index.find(row.cell(column)) for row in rows]
-    start = next(place for place, row in enumerate(rows) if found[place] or has_photo_suffix(row.cell(column)))
-    body = list(zip(rows[start:], found[start:], strict=True))
-    header = _header(rows[:start], column)
-    strays = [
-        row for row, photos in body if not photos and row.cell(column) and (not header or row.cells != header.cells)
-    ]
-    return Table(path, delimiter, header, column, [(row, photos) for row, photos in body if photos], strays)
-
-
-def _folded(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
-
-
-def _tails(path: str) -> Iterator[str]:
-    """a/b/c, then b/c, then c."""
-    while path:
-        yield path
-        path = path.partition("/")[2] if path[0] != "/" else path[1:]
-
-
 def _rows(text: str, delimiter: str, index: PhotoIndex) -> Iterator[Row]:
-    if delimiter == " ":
-        lines = enumerate(io.StringIO(text), 1)
-        yield from (Row(number, _name_and_label(line.strip(), index)) for number, line in lines if line.strip())
-        return
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    line = 1
-    for cells in reader:
-        if any(stripped := [cell.strip() for cell in cells]):
-            yield Row(line, stripped)
-        line = reader.line_num + 1
+    if delimiter != " ":
+        return delimited_rows(text, delimiter)
+    lines = enumerate(map(str.strip, text.split("\n")), 1)
+    return (Row(number, _name_and_label(line, index)) for number, line in lines if line)
 
 
 def _name_and_label(line: str, index: PhotoIndex) -> list[str]:
@@ -159,33 +119,41 @@ def _name_and_label(line: str, index: PhotoIndex) -> list[str]:
     return line.split()
 
 
-def _name_column(path: Path, rows: list[Row], index: PhotoIndex) -> int:
-    """The column that names the most photos. Row numbers and labels can pass for names such as 1.jpg and 2.jpg."""
-    named: dict[int, dict[int, str]] = defaultdict(dict)
-    plainly_names = set()
+def _table(path: Path, sheet: str, delimiter: str | None, rows: list[Row], index: PhotoIndex) -> Table | None:
+    """Finds the column that names the most photos. Row numbers and labels can pass for names such as 1.jpg."""
+    named: dict[int, dict[int, str]] = defaultdict(dict)  # by column and line
+    plain = set()
     for row in rows:
         for column, cell in enumerate(row.cells):
-            if photos := index.find(cell):
-                named[column][row.line] = photos[0]
-                if not cell.isdigit():
-                    plainly_names.add(column)
+            if names := index.names_in(cell):
+                named[column][row.line] = index.find(names[0])[0]
+                if not _NUMERIC.fullmatch(cell):
+                    plain.add(column)
+    if not named:
+        return None
     first = min(min(lines) for lines in named.values())
-    titles = [row for row in rows if row.line < first]
+    above = [row for row in rows if row.line < first][-2:]  # headings, and perhaps units
+    keys = {column: set(lines.values()) for column, lines in named.items()}
     ranks = {
         column: (
-            column in plainly_names and 2 * len(lines) >= max(map(len, named.values())),
-            any(_NAME_HEADING.search(row.cell(column)) for row in titles[-1:]),
-            len(set(lines.values())),
+            column in plain and 2 * len(lines) >= max(map(len, named.values())),
+            any(_NAME_HEADING.search(row.cell(column)) for row in above),
+            len(keys[column]),
         )
-        for column, lines in named.items()
+        for column, lines in sorted(named.items())
     }
-    best = sorted(column for column, rank in ranks.items() if rank == max(ranks.values()))
-    if any(named[column] != named[best[0]] for column in best):
-        raise InputError(
-            f"{path}, line {first}: columns {best[0] + 1} and {best[-1] + 1} could both name the photos. "
-            "Put the heading `file` above the one that does."
-        )
-    return best[0]
+    main = max(ranks, key=ranks.__getitem__)
+    columns = [main, *(i for i in sorted(plain) if index.names_photos and keys[i].isdisjoint(keys[main]))]
+    rivals = [i for i in ranks if i not in columns and ranks[i] == ranks[main] and named[i] != named[main]]
+
+    lines = {line for column in columns for line in named[column]}
+    start = next(place for place, row in enumerate(rows) if row.line in lines or has_photo_suffix(row.cell(main)))
+    header = _header(rows[:start], main)
+    others = [row for row in rows[start:] if not header or row.cells != header.cells]
+    strays = [row for row in others if row.cell(main) and row.line not in named[main]]
+    score = len(keys[main]) * (1 + (main in plain))
+    body = [row for row in rows if row.line in lines]
+    return Table(path, sheet, delimiter, header, columns, body, strays, index, score, min(rivals, default=None))
 
 
 def _header(rows: list[Row], name_column: int) -> Row | None:

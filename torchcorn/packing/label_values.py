@@ -3,11 +3,12 @@
 import re
 import unicodedata
 from decimal import Decimal
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 from torchcorn.errors import InputError
 from torchcorn.packing.classes import portable_name
+from torchcorn.packing.label_table import Table
+from torchcorn.packing.sheets import UNCALCULATED, StoredNumber
 from torchcorn.spelling import option
 
 DecimalMark = Literal["point", "comma"]
@@ -27,22 +28,24 @@ class _Quantity(NamedTuple):
     unit: str
 
 
-def class_names(
-    path: Path, cells: dict[int, str], decimal: DecimalMark | None, delimiter: str
-) -> tuple[dict[int, str], dict[int, str]]:
-    """From cells by line number: the class names, and what is wrong with each of the other lines."""
+def class_names(table: Table, column: int, decimal: DecimalMark | None) -> tuple[dict[int, str], dict[int, str]]:
+    """By line number: the class names, and what is wrong with each of the other lines."""
+    cells = {row.line: row.cell(column) for row in table.rows}
     for line, cell in cells.items():
         if "\ufffd" in cell:
-            raise InputError(f"{path}, line {line}: {cell} is not UTF-8 text. Save the file as CSV UTF-8.")
-    parsed = {cell: _quantity(cell) for cell in set(cells.values())}
-    numbers = {line: quantity for line, cell in cells.items() if (quantity := parsed[cell])}
+            raise InputError(f"{table.place(line)}: {cell} is not UTF-8 text. Save the file as CSV UTF-8.")
+        if cell == UNCALCULATED:
+            raise InputError(
+                f"{table.place(line)}: a formula was saved with no value. Open the file in Excel, and save it."
+            )
+    numbers = {line: quantity for line, cell in cells.items() if (quantity := _quantity(cell))}
     words = {line: cell for line, cell in cells.items() if line not in numbers and not _MISSING.fullmatch(cell)}
     unexplained = [cell for cell in words.values() if not _MISSING_AMONG_NUMBERS.fullmatch(cell)]
     measured = any(not number.digits.isdigit() or number.unit for number in numbers.values())
     # Grades 1, 2 and "reject" are classes. A stray "11.8?" or "wet" among measurements is a slip.
     slips = len(unexplained) < len(numbers) and (measured or all(re.search(r"\d", cell) for cell in unexplained))
     if numbers and (slips or not unexplained):
-        names, complaint = _number_names(path, numbers, decimal, delimiter), "is not a number"
+        names, complaint = _number_names(table, numbers, decimal), "is not a number"
     else:
         kept = (line for line in cells if line in numbers or line in words)
         names, complaint = {line: " ".join(portable_name(cells[line]).split()) for line in kept}, "is not a label"
@@ -54,26 +57,27 @@ def _quantity(cell: str) -> _Quantity | None:
     match = _QUANTITY.fullmatch(unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-").lstrip("'"))
     if not match or not (_PLAIN.fullmatch(match[2]) or _GROUPED.fullmatch(match[2])):
         return None
-    return _Quantity(match[1], match[2], match[3] or "", (match[4] or "").lower())
+    spare_zero = "0" * (isinstance(cell, StoredNumber) and match[2][-4:-3] == ".")  # 1.2340 has no thousands
+    return _Quantity(match[1], match[2] + spare_zero, match[3] or "", (match[4] or "").lower())
 
 
-def _number_names(
-    path: Path, numbers: dict[int, _Quantity], decimal: DecimalMark | None, delimiter: str
-) -> dict[int, str]:
+def _number_names(table: Table, numbers: dict[int, _Quantity], decimal: DecimalMark | None) -> dict[int, str]:
     units: dict[str, int] = {}
     for line, number in numbers.items():
         if number.unit:
             units.setdefault(number.unit, line)
     if len(units) > 1:
         (unit, line), (other_unit, other_line) = list(units.items())[:2]
-        raise InputError(f"{path}, lines {line} and {other_line}: {unit} and {other_unit} are mixed. Use one unit.")
-    mark = {"point": ".", "comma": ","}[decimal] if decimal else _column_mark(numbers, delimiter)
+        raise InputError(
+            f"{table.place()}, lines {line} and {other_line}: {unit} and {other_unit} are mixed. Use one unit."
+        )
+    mark = {"point": ".", "comma": ","}[decimal] if decimal else _column_mark(numbers, table.delimiter)
     values = {}
     for line, number in numbers.items():
         own_mark = _own_mark(number.digits)
         if own_mark is None and mark is None:
             raise InputError(
-                f"{path}, line {line}: {number.digits} may have a decimal mark or a thousands separator. "
+                f"{table.place(line)}: {number.digits} may have a decimal mark or a thousands separator. "
                 f"Say which mark is decimal: {option('decimal', 'point')} (or comma)."
             )
         used = mark if own_mark is None else own_mark
@@ -84,7 +88,7 @@ def _number_names(
         for line, number in numbers.items():
             if not number.unit and 0 < values[line] < 1 < smallest:
                 raise InputError(
-                    f"{path}, line {line}: {number.digits} has no % sign, so it may be a fraction. Add one."
+                    f"{table.place(line)}: {number.digits} has no % sign, so it may be a fraction. Add one."
                 )
     return {line: f"{value.normalize() + 0:f}" for line, value in values.items()}
 
@@ -99,7 +103,7 @@ def _own_mark(digits: str) -> str | None:
     return marks[-1] if marks.count(marks[-1]) == 1 else {".": ",", ",": "."}[marks[-1]]
 
 
-def _column_mark(numbers: dict[int, _Quantity], delimiter: str) -> str | None:
+def _column_mark(numbers: dict[int, _Quantity], delimiter: str | None) -> str | None:
     """The decimal mark for unclear numbers, where the rest of the column settles it."""
     spellings = {number.digits for number in numbers.values()}
     shown = {mark for digits in spellings if (mark := _own_mark(digits))}
@@ -109,4 +113,4 @@ def _column_mark(numbers: dict[int, _Quantity], delimiter: str) -> str | None:
         return shown.pop() if unclear <= shown or grouped else None
     # Programs write 12.345 between commas or spaces. Beside 987, though, it may well be twelve thousand.
     hundreds = any(digits.isdigit() and len(digits) == 3 for digits in spellings)
-    return "." if not shown and unclear == {"."} and delimiter in ", " and not hundreds else None
+    return "." if not shown and unclear == {"."} and delimiter in (",", " ") and not hundreds else None

@@ -1,27 +1,27 @@
 """Photos, IDX files or CIFAR-10 files to TFRecords in the original's schema, with a manifest."""
 
+import hashlib
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import get_args
 from unicodedata import normalize
 
-import numpy as np
-
 from torchcorn.errors import InputError, some_of
 from torchcorn.packing.assign import assign_splits, original_splits
 from torchcorn.packing.classes import portable_name
 from torchcorn.packing.entries import Entry, Source, refuse_or_skip
 from torchcorn.packing.kinds import read_source
-from torchcorn.packing.label_file import LabelOptions
+from torchcorn.packing.label_columns import LabelOptions
 from torchcorn.packing.label_values import DecimalMark
 from torchcorn.packing.shots import announce, find_origins, read_origins
 from torchcorn.packing.split import group_keys, random_stream
-from torchcorn.packing.spool import Spooled, read_spool, write_spool
+from torchcorn.packing.spool import Spooled, Trained, read_spool, write_spool
 from torchcorn.packing.staging import check_free, staged
+from torchcorn.records.format.examples import read_examples
 from torchcorn.records.format.writing import encode_example, write_records
 from torchcorn.records.layouts.manifest import (
     MANIFEST_NAME,
@@ -72,13 +72,15 @@ def pack(
     gzip: bool = False,
     one_hot: bool = False,
     original: bool = False,
-    trained: Callable[[np.ndarray], bool] | None = None,
+    trained: Trained | None = None,
+    test_above: int = 0,
 ) -> Manifest:
     """Write `source` into the folder `out` as train, test and perhaps validation records, all or nothing.
 
     `size` is (height, width), or one number for both. `resize` takes the place of `size`, `channels`, `fit` and
-    `filter`, to pack for a model with the settings stored in it. `trained` says of an image's packed pixels whether a
-    model has trained on them, which keeps their sample in training. The other options are those of `torchcorn pack`.
+    `filter`, to pack for a model with the settings stored in it. `trained(pixels, digest)` says whether a model has
+    trained on an image, which keeps its sample in training. A source of `test_above` lots or fewer gets no test split.
+    The other options are those of `torchcorn pack`.
     """
     out = Path(out)
     _check_choice("fit", fit, get_args(Fit))
@@ -102,7 +104,7 @@ def pack(
     )
     if resize is None:
         shape = _shape(size, channels, found.shape or PHOTO_SHAPE)
-        resize = Resize(*shape, fit, filter, draft=not original, upright=not original)
+        resize = Resize(*shape, fit, filter, upright=not original)
     _check_source(found, source, test, group)
     if classes is not None:
         found = replace(found, classes=_given_order(classes, found.classes))
@@ -122,7 +124,7 @@ def pack(
                 announce(origins, basis)
             earlier = _earlier_splits(out, images, (shares, group, lot_column))
             lots = origins.lots if origins and basis else None
-            members = assign_splits(found, [image.digest for image in images], lots, shares, earlier)
+            members = assign_splits(found, [image.digest for image in images], lots, shares, earlier, test_above)
             if found.shape is None:  # readers that shuffle through a buffer need the classes mixed already
                 members = {name: random_stream(seed + 1).permutation(rows) for name, rows in members.items()}
 
@@ -146,22 +148,38 @@ def pack(
             for name, content in contents.items():
                 samples, lots = ([keys[row] for row in members[name]] for keys in (origins.samples, origins.lots))
                 write_names(folder, name, [image.entry.name for image in content])
-                write_origins(folder, name, Origins(samples, lots, [image.digest.hex() for image in content]))
+                write_origins(folder, name, Origins(samples, lots, [image.source_digest for image in content]))
         write_manifest(folder, manifest)
     return manifest
+
+
+def same_photos(first: Path, second: Path) -> bool:
+    """Whether two packs hold the same pixels under the same labels, whatever their names, splits and order."""
+
+    def content(folder: Path) -> Counter[tuple[bytes, str]]:
+        manifest = read_manifest(folder)
+        assert manifest is not None
+        files = [folder / file for split in manifest.splits.values() for file in split.files]
+        examples = (example for file in files for example in read_examples(file))
+        return Counter(
+            (hashlib.sha256(example["img_raw"][0]).digest(), manifest.classes[example["label"][0]])
+            for example in examples
+        )
+
+    return content(first) == content(second)
 
 
 def _earlier_splits(out: Path, images: Sequence[Spooled], asked: tuple[Shares, str | None, str | None]) -> list[str]:
     """Each photo's split in the pack that this one replaces, unless another split is asked for; "" for a new photo."""
     by_name: dict[str, str] = {}
-    by_pixels: dict[str, str] = {}
+    by_content: dict[int, str] = {}
     if manifest := read_manifest(out):
         group = asked[1] if manifest.version == 1 and asked[1] is None else manifest.group  # it stored our own too
         for split in manifest.splits if (manifest.shares, group, manifest.group_column) == asked else ():
             if origins := read_origins(out, split):
                 by_name |= dict.fromkeys(read_names(out, split) or (), split)
-                by_pixels |= dict.fromkeys(origins.digests, split)
-    splits = [by_pixels.get(image.digest.hex()) or by_name.get(image.entry.name, "") for image in images]
+                by_content |= dict.fromkeys(origins.digests, split)
+    splits = [by_content.get(image.source_digest) or by_name.get(image.entry.name, "") for image in images]
     if any(splits) and (asked[0].test or asked[0].validation):
         log.info("%s photos were packed here before, and keep their split.", f"{sum(map(bool, splits)):,}")
     return ["train" if image.trained else split for image, split in zip(images, splits, strict=True)]

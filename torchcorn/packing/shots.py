@@ -4,13 +4,14 @@ import logging
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from torchcorn.errors import InputError
-from torchcorn.packing.classes import class_value, looks_measured, portable_name
+from torchcorn.packing.classes import looks_measured, portable_name
 from torchcorn.packing.entries import Source
 from torchcorn.packing.split import MANY_CLASSES, group_keys
+from torchcorn.records.layouts.class_names import class_value
 from torchcorn.records.layouts.manifest import Basis, Origins, read_manifest, read_names, read_stored_origins
 from torchcorn.spelling import option
 
@@ -18,9 +19,11 @@ log = logging.getLogger(__name__)
 
 # What follows the sample in a10_3, a10-shot3, `a10 (3)`, a10_top and a10b.
 _SHOT = re.compile(r"(?:[ _.-](?:\(\d+\)|[a-z]*\d+)|\(\d+\)|(?<=\d)(?:[ _-][^\W\d_]+|[a-z]))\Z", re.I)
-# What stands before a number that counts photos or samples, as in IMG_0001 and PXL_20240131_101500.
+# A word for any photo or sample, then a running number or the time: IMG_0001, PXL_20240131_101500, sample 7.
 _NO_SAMPLE = re.compile(
-    r"_?(img|image|mvimg|mg|dsc[fn]?|pxl|dji|win|photo|foto|pic|picture|frame|scan|sample)?[ _-]?(20\d{6})?", re.I
+    r"_?(img|image|mvimg|mg|dsc[fn]?|pxl|dji|photo|foto|pic|picture|frame|scan|sample)?[ _-]*"
+    r"(\(?\d+\)?|20\d{6}[_-](\d{6,9}|wa\d+))?",
+    re.I,
 )
 _ENOUGH_SERIES = 8
 _BASES = {"names": "their names", "folders": "their folders", "sheet": "the label file", "group": "the group given"}
@@ -71,12 +74,17 @@ def read_origins(folder: Path, split: str) -> Origins | None:
     return Origins(keys, keys)
 
 
-def samples_of(photos: Sequence[str | Path], group: str | None = None) -> list[str]:
-    """The sample of each unlabelled photo: by `group`, else by its name or its folder, else the photo itself."""
+def samples_of(
+    photos: Sequence[str | Path], group: str | None = None, stated: Mapping[Path, str] | None = None
+) -> list[str]:
+    """The sample of each unlabelled photo: as `stated`, else by `group`, its name or its folder, else itself."""
+    if stated:
+        others = iter(samples_of([photo for photo in photos if Path(photo) not in stated], group))
+        return [stated.get(Path(photo)) or next(others) for photo in photos]
     paths = [portable_name(Path(os.path.abspath(photo)).as_posix()) for photo in photos]  # noqa: PTH100 - drops `..`
     start = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 - cut back to a whole folder
     names = [path[start:] for path in paths]
-    series, folders = _series(names), [name.rpartition("/")[0] for name in names]
+    series, folders = less_shot(list(map(less_suffix, names))), [name.rpartition("/")[0] for name in names]
     if len(set(series)) == 1 and not re.search(r"\d", series[0]):  # heap_1 and heap_2 are two heaps
         series = [""] * len(names)
     keys = folders if _folders_say_more(folders, series) else series
@@ -92,32 +100,36 @@ def samples_of(photos: Sequence[str | Path], group: str | None = None) -> list[s
     return [key or name for key, name in zip(keys, names, strict=True)]
 
 
+def less_suffix(name: str) -> str:
+    return name.rpartition(".")[0] if "." in _last(name) else name
+
+
+def less_shot(stems: Sequence[str]) -> list[str]:
+    """What each path has in common with the other shots of its series; "" where it has no shot, as a camera's."""
+    keys = [
+        ""
+        if _NO_SAMPLE.fullmatch(own) or not (match := _SHOT.search(own, 1))
+        else stem.removesuffix(own) + own[: match.start()].rstrip(" _-")
+        for stem, own in zip(stems, map(_last, stems), strict=True)
+    ]
+    known = set(keys)  # a10.jpg is the first shot of a10_2.jpg
+    return [stem if stem in known else key for stem, key in zip(stems, keys, strict=True)]
+
+
 def _sample_keys(source: Source) -> tuple[list[str], Basis | None]:
     """What the sheet, the names or the folders call each photo's sample; "" where they do not say."""
-    if any(stated := [entry.sample for entry in source.entries]):
+    stated = [entry.sample for entry in source.entries]
+    if any(stated) and len(set(stated)) < len(stated):
         return stated, "sheet"
     names = [entry.name for entry in source.entries]
-    inner = [name.partition("/")[2] for name in names]
-    if source.in_split_folders and len(set(inner)) == len(inner):  # else each split numbers its own samples
-        names = inner
-    series = _that_are_samples(_series(names), source)
+    if (depth := source.split_depth) is not None:
+        inner = ["/".join(parts[:depth] + parts[depth + 1 :]) for parts in (name.split("/") for name in names)]
+        names = inner if len(set(inner)) == len(inner) else names  # else each split numbers its own samples
+    series = _that_are_samples(less_shot(list(map(less_suffix, names))), source)
     folders = _that_are_samples([name.rpartition("/")[0] for name in names], source)
     if _folders_say_more(folders, series):
         return folders, "folders"
-    return series, "names" if any(series) else None
-
-
-def _series(names: Sequence[str]) -> list[str]:
-    """Each path less its suffix and its shot; "" for a camera's names."""
-    stems = [name.rpartition(".")[0] if "." in _last(name) else name for name in names]
-    keys = [stem[: len(stem) - len(_last(stem))] + _SHOT.sub("", _last(stem)).rstrip(" _-") for stem in stems]
-    known = set(keys)  # a_10.jpg is the first shot of a_10_2.jpg
-    keys = [stem if stem in known else key for stem, key in zip(stems, keys, strict=True)]
-    sizes = Counter(keys)
-    return [
-        "" if _NO_SAMPLE.fullmatch(_last(key)) or (key == stem and sizes[key] == 1) else key
-        for stem, key in zip(stems, keys, strict=True)
-    ]
+    return (series, "names") if any(series) else (stated, None)
 
 
 def _that_are_samples(keys: list[str], source: Source) -> list[str]:

@@ -21,9 +21,13 @@ _SAVE_OPTIONS = {"jpeg": {"quality": 95, "subsampling": 0}, "png": {"compress_le
 _PROGRESS_STEPS = 500
 
 
+Trained = Callable[[np.ndarray, int], bool]  # of an image's packed pixels and its source digest
+
+
 class Spooled(NamedTuple):
     entry: Entry
     digest: bytes  # of the pixels, so a copy is known under any name or metadata
+    source_digest: int  # of the file's bytes, so a photo is known at any size
     offset: int
     size: int
     trained: bool
@@ -35,9 +39,9 @@ def write_spool(
     resize: Resize,
     encoding: Encoding,
     skip_bad: bool,
-    trained: Callable[[np.ndarray], bool] | None,
+    trained: Trained | None,
 ) -> list[Spooled]:
-    def convert(entry: Entry) -> tuple[bytes, bytes, bool] | str:
+    def convert(entry: Entry) -> tuple[bytes, bytes, int, bool] | str:
         image = entry.image
         try:
             pixels = resize_pixels(image, resize) if isinstance(image, np.ndarray) else load_photo(image, resize)
@@ -45,7 +49,9 @@ def write_spool(
             return str(error)
         raw = pixels.tobytes()
         data = raw if encoding == "raw" else _encode(pixels, encoding)
-        return data, hashlib.sha256(raw).digest()[:16], bool(trained and trained(pixels))
+        source = image.tobytes() if isinstance(image, np.ndarray) else image.read_bytes()
+        source_digest = int.from_bytes(hashlib.sha256(source).digest()[:8], "little")
+        return data, hashlib.sha256(raw).digest()[:16], source_digest, bool(trained and trained(pixels, source_digest))
 
     chunk = min(8, max(1, 2**20 // (resize.height * resize.width * resize.channels)))
     step = max(1, len(entries) // _PROGRESS_STEPS)
@@ -59,8 +65,8 @@ def write_spool(
             if isinstance(result, str):
                 problems.append(result)
             else:
-                data, digest, was_trained = result
-                spooled.append(Spooled(entry, digest, offset, len(data), was_trained))
+                data, digest, source_digest, was_trained = result
+                spooled.append(Spooled(entry, digest, source_digest, offset, len(data), was_trained))
                 offset += file.write(data)
             if done % step == 0:
                 advance(step)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from torchcorn.atomic import PARTIAL_SUFFIX
+from torchcorn.atomic import PARTIAL_SUFFIX, naming_failed_writes
 from torchcorn.errors import InputError, some_of
 from torchcorn.records.layouts.manifest import MANIFEST_NAME, names_file, origins_file, read_manifest
 
@@ -23,8 +23,14 @@ def staged(out: Path) -> Iterator[Path]:
     """Yield an empty folder to fill. Its files reach `out` if the block succeeds. Its parent is scratch space."""
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. Give a folder for the records.")
-    out = out.resolve()
-    work = out / f".pack{PARTIAL_SUFFIX}" if out.exists() else out.with_name(f".{out.name}{PARTIAL_SUFFIX}")
+    real = out.resolve()
+    work = real / f".pack{PARTIAL_SUFFIX}" if real.exists() else real.with_name(f".{real.name}{PARTIAL_SUFFIX}")
+    with naming_failed_writes(out, work), _staged_in(work, real) as folder:
+        yield folder
+
+
+@contextmanager
+def _staged_in(work: Path, out: Path) -> Iterator[Path]:
     work.mkdir(parents=True, exist_ok=True)
     lock = FileLock(work / _LOCK_NAME)
     try:

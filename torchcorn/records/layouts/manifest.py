@@ -43,7 +43,7 @@ class Origins(msgspec.Struct, frozen=True):
 
     samples: list[str]  # The physical sample. Its shots have one label. An independent photo is its own sample.
     lots: list[str]  # What no split may divide: the sample, unless a wider group was given.
-    digests: list[str] = []  # Of the pixels, to know a photo again under another name.
+    digests: list[int] = []  # Of each photo's file: the first 8 bytes of its SHA-256, little-endian. Not in version 1.
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
