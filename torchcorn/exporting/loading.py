@@ -16,7 +16,8 @@ from torchcorn.errors import InputError
 from torchcorn.exporting.formats import EXPORT_VERSION, FORMATS, Description
 from torchcorn.model.devices import open_device
 from torchcorn.model.predictor import Predictor, predictor_from
-from torchcorn.model.preprocess import FitImages
+from torchcorn.model.resizing import FitImages
+from torchcorn.model.user_module import ModuleSource
 from torchcorn.runs.card import ModelCard, RunInfo
 from torchcorn.runs.checkpoint import Checkpoint
 from torchcorn.runs.folder import open_checkpoint, tensorflow_hint
@@ -46,12 +47,16 @@ class OpenModel:
     device: torch.device
 
 
-def load(model: str | os.PathLike[str], weights: str = "ema", device: str = "cpu") -> Predictor | ExportedPredictor:
+def load(
+    model: str | os.PathLike[str], weights: str = "ema", device: str = "cpu", module: ModuleSource | None = None
+) -> Predictor | ExportedPredictor:
     """A run, checkpoint or export as an nn.Module from uint8 NCHW pixels to logits or values, with `classes`."""
-    return open_model(model, weights, device).predictor
+    return open_model(model, weights, device, module).predictor
 
 
-def open_model(source: str | os.PathLike[str], weights: str = "ema", device: str = "cpu") -> OpenModel:
+def open_model(
+    source: str | os.PathLike[str], weights: str = "ema", device: str = "cpu", module: ModuleSource | None = None
+) -> OpenModel:
     path = Path(source)
     if path.is_file() and path.suffix != ".safetensors":
         model = open_export(path, device)
@@ -61,12 +66,14 @@ def open_model(source: str | os.PathLike[str], weights: str = "ema", device: str
     checkpoint = open_checkpoint(path)
     if path.is_dir() and checkpoint.info.data and checkpoint.step < checkpoint.info.recipe.last_step:
         logger.info("%s is unfinished, at step %d of %d.", path, checkpoint.step, checkpoint.info.recipe.last_step)
-    return model_from(checkpoint, weights, device)
+    return model_from(checkpoint, weights, device, module)
 
 
-def model_from(checkpoint: Checkpoint, weights: str, device: str = "cpu") -> OpenModel:
+def model_from(
+    checkpoint: Checkpoint, weights: str, device: str = "cpu", module: ModuleSource | None = None
+) -> OpenModel:
     target = open_device(device)
-    predictor = predictor_from(checkpoint, weights)
+    predictor = predictor_from(checkpoint, weights, module)
     predictor = (predictor.float() if target.type == "mps" else predictor).to(target)
     return OpenModel(predictor, checkpoint.info, checkpoint.step, weights if checkpoint.averages else "raw", target)
 

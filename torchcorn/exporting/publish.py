@@ -26,8 +26,7 @@ def publish(checkpoint: Checkpoint, weights: str, format_name: str, out: Path) -
     generator = torch.Generator().manual_seed(0)
     images = torch.randint(256, (5, channels, height, width), dtype=torch.uint8, generator=generator)
     with atomic_path(out) as partial, torch.no_grad():
-        stock = predictor_from(checkpoint, weights)
-        stock.network.kernels = "stock"  # type: ignore[assignment]
+        stock = predictor_from(checkpoint, weights, kernels="stock")
         FORMATS[format_name].save(stock, images[:2].clone(), msgspec.json.encode(description).decode(), partial)
         reloaded = open_export(partial).predictor
         for batch in (images[:1], images[2:]):

@@ -24,8 +24,7 @@ def _quietly() -> Iterator[None]:
 def save(predictor: Predictor, example: Tensor, description: str, path: Path) -> None:
     # The network is traced, which any backbone allows; resizing branches on the input, so it is scripted.
     with _quietly():
-        traced = torch.jit.trace(predictor.network, example, check_trace=False)
-        scripted = torch.jit.script(Predictor(traced, predictor.card).eval())
+        scripted = torch.jit.script(predictor)
         torch.jit.save(scripted, saved := io.BytesIO(), {"torchcorn.json": description})
     # The debugging records hold the call stack of the export, with this machine's paths.
     with zipfile.ZipFile(saved) as whole, zipfile.ZipFile(path, "w") as kept:

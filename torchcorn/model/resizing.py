@@ -39,7 +39,9 @@ class FitImages(nn.Module):
         rows, columns = images.shape[2], images.shape[3]
         if rows != self.height or columns != self.width:
             source = images.cpu() if images.is_mps else images  # Apple's GPUs have no float64.
-            images = self.resized(source, self.is_tall(rows, columns), 0 if images.is_cuda else 1 << 17).to(images.device)
+            images = self.resized(source, self.is_tall(rows, columns), 0 if images.is_cuda else 1 << 17).to(
+                images.device
+            )
         if channels < self.channels:
             return images.expand(-1, 3, -1, -1)
         if channels > self.channels:
