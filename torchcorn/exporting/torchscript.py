@@ -24,6 +24,8 @@ def _quietly() -> Iterator[None]:
 def save(predictor: Predictor, example: Tensor, description: str, path: Path) -> None:
     # The network is traced, which any backbone allows; resizing branches on the input, so it is scripted.
     with _quietly():
+        inputs = example[:, :, : predictor.crop[0] or None, : predictor.crop[1] or None].to(predictor.weight_like.dtype)
+        predictor.network = torch.jit.trace(predictor.network, inputs, check_trace=False)
         scripted = torch.jit.script(predictor)
         torch.jit.save(scripted, saved := io.BytesIO(), {"torchcorn.json": description})
     # The debugging records hold the call stack of the export, with this machine's paths.

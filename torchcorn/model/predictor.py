@@ -31,7 +31,7 @@ class Predictor(nn.Module):
         self.fit: nn.Module = FitImages(card.shape, card.resize)
         self.network = network
         self.card, self.classes = card, list(card.classes)
-        self.crop, self.range, self.standardised = pair(settings.crop or 0), settings.range, settings.standardise
+        self.crop, self.span, self.standardised = pair(settings.crop or 0), settings.range, settings.standardise
         self.is_regression, self.value_count = card.task == "regression", card.value_count
         self.value_mean, self.value_std = card.value_mean, card.value_std
         weight_type = getattr(torch, info.recipe.train.weight_type)
@@ -44,7 +44,7 @@ class Predictor(nn.Module):
         outputs = self.network(
             pixels
             if self.is_raw
-            else to_range(pixels, self.range[0], self.range[1], self.standardised, self.weight_like.dtype)
+            else to_range(pixels, self.span[0], self.span[1], self.standardised, self.weight_like.dtype)
         )
         if not self.is_regression:
             return outputs
