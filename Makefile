@@ -28,6 +28,8 @@ $(BIN)/python:
 	$(BIN)/python -m pip install -e .
 	touch $@
 
+# tf_keras writes the tests' Keras 2 files. With its dependencies, it would put a second TensorFlow over the first.
 .venv/.installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -e ".[dev]"
+	$(BIN)/python -m pip install --no-deps tf_keras
 	touch $@ .venv/.installed

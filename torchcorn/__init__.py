@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from torchcorn.exporting.export import export as export
     from torchcorn.exporting.loading import load as load
     from torchcorn.importing.import_tf import import_tf as import_tf
+    from torchcorn.kernels.accelerate import accelerate as accelerate
     from torchcorn.model.build import build_model as build_model
     from torchcorn.packing.pack import pack as pack
     from torchcorn.records.format.examples import read_examples as read_examples
@@ -27,6 +28,7 @@ _HOMES = {
     "CheckFailed": "errors",
     "InputError": "errors",
     "TFRecordDataset": "data.dataset",
+    "accelerate": "kernels.accelerate",
     "build_model": "model.build",
     "compare": "comparing.compare",
     "evaluate": "evaluation.evaluate",

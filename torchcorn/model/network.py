@@ -15,23 +15,11 @@ from torchcorn.recipe.layers import Backbone
 from torchcorn.recipe.settings import Recipe
 from torchcorn.recipe.shapes import Placed, is_layer_name, place_layers
 
-_OWN_NAMES = (
-    "plan",
-    "sources",
-    "last_reader",
-    "crop",
-    "range",
-    "standardised",
-    "weight_like",
-    "l2_weights",
-    "training",
-    "classes",
-    "normalise",
-    "code",
-    "graph",
-    "save",
-    "original_name",
-)
+# Attributes of a Network, and of its forms in TorchScript, fx and source, beyond those of its class.
+_OWN_NAMES = {
+    *("plan", "sources", "last_reader", "crop", "range", "standardised", "weight_like", "training"),
+    *("code", "graph", "meta", "save", "original_name", "classes", "fit_images"),
+}
 
 
 @torch.fx.wrap
