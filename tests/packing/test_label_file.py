@@ -5,7 +5,7 @@ import pytest
 from tests.packing.making import class_folders, names, noise, photos, records
 from torchcorn import InputError, pack
 from torchcorn.packing.folders import read_folder
-from torchcorn.packing.label_columns import LabelOptions
+from torchcorn.packing.label_files.label_columns import LabelOptions
 from torchcorn.records.layouts.manifest import read_names
 
 LAB_SHEET = (
@@ -194,6 +194,7 @@ def test_a_garbled_file_gives_labels_or_a_message(flat):
     [
         ("ID,Protein\nA1,8.5\nA2,9.25", True),
         ("photo,sample,protein\nA1/0.png,x,8\nA2/0.png,y,9", True),
+        ("file,label\nA1/0.png,0\nA2/0.png,1", False),
         ("class,images\nA1,1\nA2,1", False),
         ("file,width,height\nA1/0.png,12,12\nA2/0.png,12,12", False),
     ],

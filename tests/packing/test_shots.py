@@ -44,6 +44,7 @@ LAYOUTS = {
     "folders, a row for each photo": ("day/S{n}/DSC{i:05}.png", "Photo,Moisture", "DSC{i:05},{value}"),
     "a name before the camera's": ("S{n}_IMG_{i:04}.png", "Sample,Moisture", "S{n},{value}"),
     "a column": ("IMG_{i:04}.png", "Photo,Sample ID,Protein", "IMG_{i:04},S{n},{value}"),
+    "a column that numbers the shots": ("S{n}_{k}.png", "Photo,Sample,Oil", "S{n}_{k}.png,{k},{value}"),
     "a column beside class folders": ("{kind}/IMG_{i:04}.png", "Photo,Specimen", "IMG_{i:04}.png,S{n}"),
     "a column that repeats the folders": ("{kind}/{i}.png", "file,sample,class", "{i}.png,S{n},{kind}"),
 }
@@ -107,6 +108,14 @@ def test_a_sample_across_the_sources_own_splits_has_one_name(tmp_path):
     assert set(read_origins(tmp_path / "out", "test").lots) == set(read_origins(tmp_path / "out", "train").lots)
 
 
+def test_namesakes_are_not_joined_by_a_pattern_that_takes_the_whole_name(tmp_path):
+    pack(tmp_path, {f"{split}/{kind}/1.png": 0 for split in ("train", "test") for kind in "ab"}, group=".+")
+    assert read_origins(tmp_path / "out", "test").lots in (
+        ["test/a/1.png", "test/b/1.png"],
+        ["test/b/1.png", "test/a/1.png"],
+    )
+
+
 @pytest.mark.parametrize(
     ("names", "group", "samples"),
     [
@@ -142,8 +151,9 @@ def test_a_pattern_of_the_users_own_splits_photo_by_photo(tmp_path):
         {f"class{n}/class{n}_{k}.png": n for n in range(10) for k in range(4)},
         {f"day{n}_{k}.png": ("dry", "wet")[k % 2] for n in range(10) for k in range(4)},
         {f"IMG_{n:04d}.png": 10.5 + n for n in range(40)},
+        {f"{n % 2}/{breed}_{k}.png": 0 for n, breed in enumerate("abcdefgh") for k in range(31)},
     ],
-    ids=["numbered classes", "named classes", "batches", "camera names"],
+    ids=["numbered classes", "named classes", "batches", "camera names", "kinds within classes"],
 )
 def test_other_counters_make_no_groups(tmp_path, labels):
     assert pack(tmp_path, labels)[0].samples_from is None

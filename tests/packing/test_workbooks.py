@@ -7,7 +7,7 @@ from openpyxl import Workbook
 from tests.packing.making import photos
 from torchcorn import InputError
 from torchcorn.packing.folders import read_folder
-from torchcorn.packing.label_columns import LabelOptions
+from torchcorn.packing.label_files.label_columns import LabelOptions
 
 HEADINGS = ["Sample", "Moisture (%)"]
 ROWS = [["007", 11.8], ["8", 12.345], ["B-2", 13]]

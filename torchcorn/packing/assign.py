@@ -38,7 +38,7 @@ def assign_splits(
     groups = merge_groups(digests, lots or digests)
     if source.shape is None:
         _warn_of_shared(entries, digests, [entry.class_name for entry in entries], "The same photo is in two classes")
-        problem = "The source has one photo or sample in two splits, and no score will count it if it is trained on"
+        problem = "The source has one photo or sample in two splits. Scores leave out what was trained on"
         _warn_of_shared(entries, groups.tolist(), splits.tolist(), problem)
         _check_classes_are_trained(source, splits)
 

@@ -6,8 +6,9 @@ from pathlib import Path
 from torchcorn.errors import InputError
 from torchcorn.packing.arrays import DOWNLOADS, array_files, download, read_arrays
 from torchcorn.packing.entries import Source
-from torchcorn.packing.folders import label_candidates, named_photos, read_folder
-from torchcorn.packing.label_columns import LabelOptions
+from torchcorn.packing.folders import named_photos, read_folder
+from torchcorn.packing.label_files.label_columns import LabelOptions
+from torchcorn.packing.label_files.label_search import label_candidates
 from torchcorn.records.layouts.manifest import MANIFEST_VERSION, read_manifest
 from torchcorn.spelling import option
 

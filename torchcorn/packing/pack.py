@@ -15,8 +15,8 @@ from torchcorn.packing.assign import assign_splits, original_splits
 from torchcorn.packing.classes import portable_name
 from torchcorn.packing.entries import Entry, Source, refuse_or_skip
 from torchcorn.packing.kinds import read_source
-from torchcorn.packing.label_columns import LabelOptions
-from torchcorn.packing.label_values import DecimalMark
+from torchcorn.packing.label_files.label_columns import LabelOptions
+from torchcorn.packing.label_files.label_values import DecimalMark
 from torchcorn.packing.shots import announce, find_origins, read_origins
 from torchcorn.packing.split import group_keys, random_stream
 from torchcorn.packing.spool import Spooled, Trained, read_spool, write_spool

@@ -26,6 +26,7 @@ _NO_SAMPLE = re.compile(
     re.I,
 )
 _ENOUGH_SERIES = 8
+_LONG_SERIES = 30
 _BASES = {"names": "their names", "folders": "their folders", "sheet": "the label file", "group": "the group given"}
 
 
@@ -33,6 +34,8 @@ def find_origins(source: Source, group: str | None) -> tuple[Origins, Basis | No
     """Each photo's sample and lot, and what told them. A group that the user gave is the lot, and has the last word."""
     entries = source.entries
     stated = group_keys([entry.name for entry in entries], group) if group else [entry.lot for entry in entries]
+    if stated == [_last(entry.name) for entry in entries]:  # photo by photo, though each folder may have its 1.jpg
+        stated = [entry.name for entry in entries]
     keys, basis = _sample_keys(source)
     lots = [lot or key or entry.name for lot, key, entry in zip(stated, keys, entries, strict=True)]
     # Photos with different labels are not averaged as one sample, though their lot keeps them together.
@@ -119,7 +122,10 @@ def less_shot(stems: Sequence[str]) -> list[str]:
 def _sample_keys(source: Source) -> tuple[list[str], Basis | None]:
     """What the sheet, the names or the folders call each photo's sample; "" where they do not say."""
     stated = [entry.sample for entry in source.entries]
-    if any(stated) and len(set(stated)) < len(stated):
+    samples = len(set(stated))
+    repeats = any(stated) and samples < len(stated)
+    # A column that numbers the shots, 1 to 5 under every label, yields to names that tell the samples apart.
+    if repeats and len({(entry.sample, entry.class_name) for entry in source.entries}) < 2 * samples:
         return stated, "sheet"
     names = [entry.name for entry in source.entries]
     if (depth := source.split_depth) is not None:
@@ -129,7 +135,7 @@ def _sample_keys(source: Source) -> tuple[list[str], Basis | None]:
     folders = _that_are_samples([name.rpartition("/")[0] for name in names], source)
     if _folders_say_more(folders, series):
         return folders, "folders"
-    return (series, "names") if any(series) else (stated, None)
+    return (series, "names") if any(series) else (stated, "sheet" if repeats else None)
 
 
 def _that_are_samples(keys: list[str], source: Source) -> list[str]:
@@ -143,7 +149,7 @@ def _that_are_samples(keys: list[str], source: Source) -> list[str]:
 
     def is_sample(name: str, label: str, shots: int) -> bool:
         if shots < 0.8 * class_sizes[label]:
-            return True
+            return shots <= _LONG_SERIES or bool(_digits(name))  # beagle_1 to beagle_200 are many dogs
         if _digits(name) == _digits(label):  # The name only repeats the value, as the tutorial's classes do.
             return fractions and (source.from_label_file or len(class_sizes) > MANY_CLASSES)
         return fractions or (measured and bool(_digits(name)))
@@ -153,10 +159,11 @@ def _that_are_samples(keys: list[str], source: Source) -> list[str]:
         for key, own in labels.items()
         if key and len(own) > 1 and len(set(own)) == 1 and is_sample(_last(key), own[0], len(own))
     }
-    # A few series with words for names, such as cat and kitten, are more likely kinds than samples.
-    if _variety(list(found)) < 3 or (len(found) < _ENOUGH_SERIES and not all(_digits(_last(key)) for key in found)):
-        return [""] * len(keys)
     is_the_rule = 2 * sum(len(labels[key]) for key in found) >= len(keys)
+    if not is_the_rule or len(found) < _ENOUGH_SERIES:  # A few series such as cat and kitten are kinds, not samples.
+        found = {key for key in found if _digits(_last(key))}
+    if _variety(list(found)) < 3:
+        return [""] * len(keys)
     return [key if is_the_rule or key in found else "" for key in keys]
 
 

@@ -149,7 +149,7 @@ def _choose_along_scale(
     free: np.ndarray,
 ) -> None:
     """Sort the free groups by their mean label, cut that list into equal runs, and take one group from each run."""
-    wanted = min(max(1, round(len(free) * fraction)), len(free) - 1) - np.count_nonzero(chosen)
+    wanted = min(max(1, round(len(free) * fraction)), len(free) - 1) - int(chosen.sum())
     means = (np.bincount(members, classes) / np.bincount(members))[free]
     if (runs := min(wanted, len(means))) > 0:
         order = np.flatnonzero(free)[np.lexsort((random.permutation(len(means)), means))]

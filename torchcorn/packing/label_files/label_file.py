@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torchcorn.errors import InputError, some_of
 from torchcorn.packing.entries import SPLIT_SPELLINGS, Entry, Source, refuse_or_skip
-from torchcorn.packing.label_columns import (
+from torchcorn.packing.label_files.label_columns import (
     LabelOptions,
     columns_called,
     has_label_heading,
@@ -16,10 +16,10 @@ from torchcorn.packing.label_columns import (
     sample_column,
     split_column,
 )
-from torchcorn.packing.label_table import Table, read_tables
-from torchcorn.packing.label_values import class_names
-from torchcorn.packing.photo_index import folded, has_photo_suffix
-from torchcorn.packing.sheets import Row
+from torchcorn.packing.label_files.label_table import Table, read_tables
+from torchcorn.packing.label_files.label_values import class_names
+from torchcorn.packing.label_files.photo_index import folded, has_photo_suffix
+from torchcorn.packing.label_files.sheets import Row
 from torchcorn.records.layouts.class_names import order_classes
 from torchcorn.spelling import option
 

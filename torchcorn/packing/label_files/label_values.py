@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 
 from torchcorn.errors import InputError
 from torchcorn.packing.classes import portable_name
-from torchcorn.packing.label_table import Table
-from torchcorn.packing.sheets import UNCALCULATED, StoredNumber
+from torchcorn.packing.label_files.label_table import Table
+from torchcorn.packing.label_files.sheets import UNCALCULATED, StoredNumber
 from torchcorn.spelling import option
 
 DecimalMark = Literal["point", "comma"]

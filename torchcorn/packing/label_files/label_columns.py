@@ -6,9 +6,9 @@ from pathlib import Path
 
 from torchcorn.errors import InputError
 from torchcorn.packing.entries import SPLIT_SPELLINGS
-from torchcorn.packing.label_table import Table
-from torchcorn.packing.label_values import DecimalMark
-from torchcorn.packing.photo_index import folded
+from torchcorn.packing.label_files.label_table import Table
+from torchcorn.packing.label_files.label_values import DecimalMark
+from torchcorn.packing.label_files.photo_index import folded
 from torchcorn.spelling import option
 
 _LABEL_HEADING = re.compile(

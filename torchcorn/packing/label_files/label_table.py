@@ -10,8 +10,8 @@ from itertools import islice
 from pathlib import Path
 
 from torchcorn.errors import InputError, some_of
-from torchcorn.packing.photo_index import PhotoIndex, has_photo_suffix, photo_indexes
-from torchcorn.packing.sheets import WORKBOOK_SUFFIXES, Row, delimited_rows, read_text, read_workbook
+from torchcorn.packing.label_files.photo_index import PhotoIndex, has_photo_suffix, photo_indexes
+from torchcorn.packing.label_files.sheets import WORKBOOK_SUFFIXES, Row, delimited_rows, read_text, read_workbook
 
 DELIMITERS = ("\t", ";", ",", "|", " ")
 
