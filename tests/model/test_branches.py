@@ -1,4 +1,5 @@
 import copy
+import io
 import pickle
 
 import pytest
@@ -20,6 +21,11 @@ def build(tmp_path):
     )
 
 
+def saved_script(model):
+    torch.jit.save(torch.jit.script(model), file := io.BytesIO())
+    return torch.jit.load(io.BytesIO(file.getvalue()))
+
+
 def test_the_test_network_has_every_kind():
     assert {each["type"] for each in EVERY_KIND} == KINDS.keys() - {"backbone"}
 
@@ -29,7 +35,7 @@ def test_the_test_network_has_every_kind():
 def test_a_network_survives_torchs_own_tools(build, name, training):
     model = build(NETWORKS[name], "input.crop=[12, 14]", "input.standardise=true").double().train(training)
     pixels = torch.randint(256, (4, 3, 12, 14), dtype=torch.uint8)
-    tools = [torch.fx.symbolic_trace, torch.jit.script, lambda each: pickle.loads(pickle.dumps(each))]
+    tools = [torch.fx.symbolic_trace, saved_script, lambda each: pickle.loads(pickle.dumps(each))]
     if name == "resnet":
         tools.append(lambda each: torch.compile(each, backend="eager", fullgraph=True))
 

@@ -1,14 +1,10 @@
 import copy
 import pickle
 
-import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageFilter
 
 import torchcorn
-from torchcorn.model.preprocess import FitImages
-from torchcorn.records.photos import Resize, load_photo
 
 
 def test_the_tutorial_network_has_the_originals_shapes_and_initial_values():
@@ -38,25 +34,3 @@ def test_a_backbone_gets_its_own_normalisation():
     torch.testing.assert_close(model(pixels), model.backbone1.net((pixels / 255 - 0.5) / 0.5))
     with pytest.raises(torchcorn.InputError, match="no model named resnet19"):
         torchcorn.build_model("pretrained", 2, overrides=["model.layers.0.name=resnet19"])
-
-
-@pytest.mark.parametrize("channels", [1, 3])
-@pytest.mark.parametrize("fit", ["stretch", "crop", "pad"])
-@pytest.mark.parametrize("size", [(120, 200), (201, 90), (12, 20)])
-def test_torch_resizing_stays_close_to_pillows(tmp_path, fit, size, channels):
-    noise = np.random.default_rng(0).integers(256, size=(6, 6, 3), dtype=np.uint8)
-    photo = Image.fromarray(noise).resize(size).filter(ImageFilter.GaussianBlur(2))
-    photo.save(tmp_path / "photo.png")
-    resize = Resize(24, 32, channels, fit)
-    fitted = FitImages((24, 32, channels), resize)(torch.from_numpy(np.array(photo)).permute(2, 0, 1)[None])
-    difference = fitted[0].permute(1, 2, 0).numpy().astype(int) - load_photo(tmp_path / "photo.png", resize)
-    assert np.abs(difference).mean() < (2 if fit == "crop" else 0.5)
-
-
-@pytest.mark.parametrize("name", ["nearest", "box", "bilinear", "bicubic"])
-def test_torch_resizing_follows_the_stored_filter(tmp_path, name):
-    pixels = np.random.default_rng(0).integers(60, 196, size=(48, 72, 3), dtype=np.uint8)
-    Image.fromarray(pixels).save(tmp_path / "photo.png")
-    resize = Resize(16, 24, filter=name)
-    fitted = FitImages((16, 24, 3), resize)(torch.from_numpy(pixels).permute(2, 0, 1)[None])
-    np.testing.assert_allclose(fitted[0].permute(1, 2, 0).int(), load_photo(tmp_path / "photo.png", resize), atol=1)

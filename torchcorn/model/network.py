@@ -17,8 +17,9 @@ from torchcorn.recipe.shapes import Placed, is_layer_name, place_layers
 
 # Attributes of a Network, and of its forms in TorchScript, fx and source, beyond those of its class.
 _OWN_NAMES = {
-    *("plan", "sources", "last_reader", "crop", "range", "standardised", "weight_like", "training"),
+    *("plan", "sources", "last_reader", "crop", "black", "white", "standardised", "weight_like", "training"),
     *("code", "graph", "meta", "save", "original_name", "classes", "fit_images"),
+    *("range", "int", "bool", "str", "torch", "ops", "annotate", "getattr", "Tensor"),  # In saved TorchScript.
 }
 
 
@@ -47,7 +48,7 @@ class Network(nn.ModuleDict):
         self.sources = {placed.name: list(placed.sources) for placed in self.plan}
         self.last_reader = {source: placed.name for placed in self.plan for source in placed.sources}
         self.crop = pair(recipe.input.crop or 0)
-        self.range, self.standardised = recipe.input.range, recipe.input.standardise
+        (self.black, self.white), self.standardised = recipe.input.range, recipe.input.standardise
         self.register_buffer("weight_like", torch.zeros(()), persistent=False)  # Follows `to`, also in TorchScript.
         for placed in self.plan:
             if _is_taken(placed.name):
@@ -55,7 +56,7 @@ class Network(nn.ModuleDict):
             self[placed.name] = _make_layer(placed, fresh)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = from_pixels(x, self.crop, self.range[0], self.range[1], self.standardised, self.weight_like)
+        x = from_pixels(x, self.crop, self.black, self.white, self.standardised, self.weight_like)
         held = {"input": x}
         for name, layer in self.items():
             if name in self.sources:
