@@ -62,7 +62,8 @@ def announce(origins: Origins, basis: Basis | None) -> None:
         f"{samples:,}",
         f" in {lots:,} lots" * (lots < samples),
         Counter(origins.samples).most_common(1)[0][0],
-        f" With {option('group', '.+')}, photos are split one by one." * (basis in ("names", "folders")),
+        f" With {option('group', '.+')}, photos are split one by one."
+        * (basis != "sheet" and lots == samples < photos),
     )
 
 
