@@ -108,6 +108,13 @@ def test_verify_checks_every_image_and_the_count(cli, tmp_path):
     assert len(lines) == 6 and all(any(file in line and why in line for line in lines) for file, why in expected)
 
 
+def test_the_sheet_shows_bgr_records_in_their_true_colours(cli, tmp_path):
+    path = write(tmp_path / "a.tfrecords", raw_records(np.full((1, 6, 6, 3), (0, 0, 255), np.uint8)))
+    cli("inspect", path, "--channel-order", "bgr", "--sheet", tmp_path / "a.png")
+    with Image.open(tmp_path / "a.png") as sheet:
+        assert sheet.getpixel((70, 90)) == (255, 0, 0)
+
+
 def test_index_writes_offset_and_length(cli, tmp_path):
     records = [{"text": "x" * length} for length in (1, 500, 20)]
     sizes = [len(framed([record])) for record in records]

@@ -11,7 +11,7 @@ from PIL import Image
 from tests.records.making import encoded, example, field, pictures, raw_records, write
 from tests.records.reading import everything, opened
 from torchcorn.errors import InputError
-from torchcorn.records.layouts import images as images_module
+from torchcorn.records.layouts import reader
 from torchcorn.records.photos import Resize, load_photo
 
 IMAGES = pictures(4)
@@ -85,12 +85,18 @@ def test_a_square_is_assumed_aloud(read, caplog, shape):
         ({"height": 4, "width": 9, "depth": 3}, (4, 9, 3)),
         ({"image/height": 9, "image/width": 4}, (9, 4, 3)),
         ({"shape": [3, 9, 4]}, (3, 9, 4)),
-        ({"rows": 12, "cols": 9, "channels": 3}, (12, 9, 1)),
-        ({"height": 400, "width": 300}, (6, 6, 3)),
+        ({"rows": 12, "cols": 9}, (12, 9, 1)),
+        ({"height": 4.0, "width": 9.0}, (4, 9, 3)),
+        ({"Height": "4", "imageWidth": "9"}, (4, 9, 3)),
+        ({"shape": "(4, 9, 3)"}, (4, 9, 3)),
+        ({"shape": np.int32([4, 9, 3]).tobytes()}, (4, 9, 3)),
+        ({"image_shape": np.int64([9, 4, 3]).tobytes()}, (9, 4, 3)),
+        ({"shape": [1, 4, 9, 3]}, (4, 9, 3)),
+        ({"shape": [3, 4, 9]}, (4, 9, 3)),
         ({"height": -6, "width": 2**62}, (6, 6, 3)),
     ],
 )
-def test_size_fields_count_where_the_bytes_agree(read, sizes, shape):
+def test_size_fields_are_believed(read, sizes, shape):
     assert read([record | sizes for record in raw_records(IMAGES)]).shape == shape
 
 
@@ -140,13 +146,12 @@ def test_rgba_and_uint16_ask_and_can_be_given(read):
     assert np.array_equal(everything(records), deep) and records.pixel_range == (0, 65535)
 
 
-def test_channels_stored_one_after_another(read, caplog):
+def test_channels_stored_one_after_another(read):
     images = smooth(4, (32, 32, 3))
     read(raw_records(images))
-    assert not caplog.text
     planes = raw_records(images.transpose(0, 3, 1, 2))
-    read(planes)
-    assert "shape=(3, 32, 32)" in caplog.text
+    with pytest.raises(InputError, match=re.escape("shape=(3, 32, 32)")):
+        read(planes)
     assert np.array_equal(everything(read(planes, shape=(3, 32, 32))), images)
 
 
@@ -195,7 +200,7 @@ def test_given_classes_order_text_labels(read):
         ([0, 1, [1, 2], 1], {}, "record 2 .* holds 2 x int64, but 1 x int64 in the first"),
         ([0, 1, 1, "b"], {}, "record 3 .* holds 1 x bytes"),
         ([0.5, np.nan, 1.0, 1.0], {}, "record 1 .* label is nan"),
-        ([b"\x01\0\0\0"] * 4, {}, "record 0 .* neither a number nor UTF-8 text"),
+        ([b"\x01\0\0\0"] * 4, {}, "record 0 .* neither a number nor text"),
         ([0] * 4, {"label_key": "lable"}, r"'lable' is not among its features: img_raw \(bytes\), label \(int64\)"),
         ([0] * 4, {"dtype": "complex64"}, "dtype must be one of"),
         ([0] * 4, {"shape": (0, 6, 3)}, "shape must be"),
@@ -285,8 +290,8 @@ def test_mixed_sizes(read, raw):
 
 def test_resized_images_are_kept_up_to_a_limit(read, monkeypatch):
     resized = []
-    monkeypatch.setattr(images_module, "load_photo", lambda *arguments: resized.append(1) or load_photo(*arguments))
-    monkeypatch.setattr(images_module, "KEPT_RESIZED_BYTES", 3 * 100 * 100 * 3)
+    monkeypatch.setattr(reader, "load_photo", lambda *arguments: resized.append(1) or load_photo(*arguments))
+    monkeypatch.setattr(reader, "KEPT_RESIZED_BYTES", 3 * 100 * 100 * 3)
     records = read([{"image": encoded(image), "label": 0} for image in IMAGES], shape=(100, 100, 3))
     expected = [load_photo(encoded(image), Resize(100, 100)) for image in IMAGES]
     everything(records).fill(0)

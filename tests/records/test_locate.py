@@ -141,3 +141,12 @@ def test_records_are_told_from_photos(tmp_path):
     bare = write(tmp_path / "nested" / "train" / "part-0", RECORDS, gzip.compress)
     assert not any(map(holds_records, [photo, tmp_path / "photos", tmp_path / "mnist", tmp_path / "absent"]))
     assert all(map(holds_records, [bare, tmp_path / "nested", tmp_path / "photos" / "packed", tmp_path / "*.gz"]))
+
+
+@pytest.mark.parametrize(
+    ("key", "stem"), [("image/class/label", "image.class.label"), ("a/b/label", "a-b.label"), ("my-label", "my-label")]
+)
+def test_tfds_class_names_under_nested_and_odd_keys(tmp_path, key, stem):
+    write(tfds(tmp_path) / "test_corn-test.tfrecord-00000-of-00001", [{"image": encoded(pictures(1)[0]), key: 1}] * 2)
+    (tmp_path / f"{stem}.labels.txt").write_text("cat\ndog\n")
+    assert opened(tmp_path, "test").classes == ("cat", "dog")

@@ -85,7 +85,9 @@ def test_a_draft_stays_close_to_the_full_decoding(fit, orientation):
     data = saved(PICTURE.resize((601, 409)), "jpeg", exif=turned(orientation), quality=95, subsampling=0)
     assert (
         0
-        < distance(load_photo(data, Resize(32, 32, fit=fit)), load_photo(data, Resize(32, 32, 3, fit, draft=False)))
+        < distance(
+            load_photo(data, Resize(32, 32, fit=fit, draft=True)), load_photo(data, Resize(32, 32, 3, fit, draft=False))
+        )
         < 2
     )
 

@@ -1,14 +1,17 @@
 # ruff: noqa: F811
 import gzip
+import http.server
+import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import fsspec
 import numpy as np
 import pytest
 
-from tests.records.making import flipped, framed, pictures, raw_records
+from tests.records.making import flipped, framed, pictures, raw_records, write
 from tests.records.reading import everything, opened
 from tests.records.s3 import s3, s3_server  # noqa: F401
 from tests.records.test_locate import packed, tfds
@@ -98,3 +101,55 @@ def test_other_fsspec_addresses(tmp_path):
     assert len(opened(f"memory://{tmp_path.name}")) == len(IMAGES)
     with pytest.raises(InputError, match="Protocol not known"):
         opened("nonesuch://a/b")
+
+
+@pytest.fixture
+def web():
+    """Serves each path and query in `bodies`, and notes the downloads."""
+    bodies, downloads = {}, []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            body = bodies.get(self.path.partition("&Signature")[0], b"")
+            self.send_response(200 if body else 404)
+            self.send_header("Content-Length", str(len(body)))
+            self.send_header("ETag", "same")
+            self.end_headers()
+            return body
+
+        def do_GET(self):
+            if (body := self.do_HEAD()) and self.wfile.write(body):
+                downloads.append(self.path)
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield f"http://127.0.0.1:{server.server_port}", bodies, downloads
+        server.shutdown()
+
+
+@pytest.mark.parametrize("path", ["/get?id=", "/a.tfrecords?kind=raw&versionId="])
+def test_addresses_that_differ_in_their_query_are_two_files(web, path):
+    host, bodies, downloads = web
+    bodies |= {f"{path}{label}": framed(raw_records(IMAGES[:1], [label])) for label in (1, 2)}
+    assert opened([host + name for name in bodies]).labels.tolist() == [1, 2]
+    assert [opened(f"{host}{name}&Signature=new").labels.item() for name in bodies] == [1, 2]
+    assert downloads == list(bodies)
+
+
+@pytest.mark.parametrize("protocol", ["", "file://"])
+@pytest.mark.parametrize("rest", ["", "/train-*", "/train-[0].tfrecords", "/**/train-*", "/train-0.tfrecords"])
+def test_brackets_in_a_folders_name_are_no_pattern(tmp_path, protocol, rest):
+    for name, count in {"set[1]": 2, "set1": 3}.items():
+        write(tmp_path / name / "train-0.tfrecords", raw_records(IMAGES[:count]))
+    assert len(opened(f"{protocol}{tmp_path.as_posix()}/set[1]{rest}")) == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+@pytest.mark.parametrize("protocol", ["", "file://"])
+def test_file_names_that_are_not_utf8_or_hold_a_newline(tmp_path, protocol):
+    for label, name in enumerate([b"caf\xe8.gz", b"caf\xe9.gz", b"two\nlines.gz"]):
+        write(tmp_path / "set" / os.fsdecode(name), raw_records(IMAGES[:1], [label]), gzip.compress)
+    assert opened(f"{protocol}{tmp_path}/set").labels.tolist() == [0, 1, 2]

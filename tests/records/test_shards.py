@@ -1,4 +1,5 @@
 import gzip
+import os
 import subprocess
 import sys
 
@@ -8,9 +9,11 @@ import pytest
 from tests.records.making import flipped, framed, pictures, raw_records, write
 from tests.records.reading import everything, opened
 from torchcorn.errors import InputError
+from torchcorn.records.format import framing, shards
+from torchcorn.records.format.examples import read_examples
 
 IMAGES = pictures(6, (64, 64, 3))
-only_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs resource limits, or changes a mapped file")
+only_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs resource limits, or changes an open file")
 
 
 def run_limited(limit, value, code, *arguments):
@@ -88,3 +91,38 @@ def test_the_fingerprint_follows_the_records_alone(tmp_path):
     assert whole.fingerprint() == split.fingerprint()
     assert whole.fingerprint() != opened(write(tmp_path / "b.tfrecords", records[::-1])).shards.fingerprint()
     assert split.place(3) == f"{tmp_path / 'y' / 'a.gz'}, record 1 (byte {len(framed(records[:1])):,})"
+
+
+@pytest.mark.parametrize("reader", ["opening", "read_examples", "batch"])
+def test_a_file_cut_short_in_the_middle_of_a_read_gives_an_error(tmp_path, monkeypatch, reader):
+    path = write(tmp_path / "a.tfrecords", raw_records(IMAGES))
+    records, examples = opened(path), read_examples(path)
+    monkeypatch.setattr(framing, "_CHUNK_BYTES", 1)
+    next(examples)
+    read_at = shards._read_at
+    monkeypatch.setattr(shards, "_read_at", lambda *place: (read_at(*place), os.truncate(path, 100))[0])
+    with pytest.raises(InputError, match="changed or removed"):
+        if reader == "opening":
+            shards.Shards(records.shards.files, True, lambda _: os.truncate(path, 100))
+        elif reader == "read_examples":
+            os.truncate(path, 100)
+            next(examples)
+        else:
+            everything(records)
+
+
+def test_records_on_both_sides_of_each_read_window(tmp_path, monkeypatch):
+    path = write(tmp_path / "a.tfrecords", raw_records(IMAGES))
+    size = path.stat().st_size // len(IMAGES)
+    for window in (1, size - 1, size, size + 11, size + 12, 2 * size + 1):
+        monkeypatch.setattr(framing, "_CHUNK_BYTES", window)
+        records = opened(path)
+        assert np.array_equal(everything(records), IMAGES)
+        assert records.shards.place(5).endswith(f"(byte {5 * size:,})")
+
+
+def test_inflating_many_shards_lists_no_folder_again_and_again(tmp_path, monkeypatch):
+    paths = [write(tmp_path / f"a-{n:02}-of-20.gz", raw_records(pictures(1)), gzip.compress) for n in range(20)]
+    listed, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: listed.append(path) or scandir(path))
+    assert len(opened(paths)) == 20 and len(listed) < 10

@@ -32,7 +32,9 @@ class Case:
     encoding: str = "raw"
     uneven: bool = False  # a file name of varying length, before or after the image
     shards: int = 1
-    mixed: bool = False  # stored at about 500x375 in varying sizes, and resized as they are read
+    mixed: bool = (
+        False  # stored at about 500x375 in varying sizes, a quarter of them upright, and resized as they are read
+    )
 
 
 CASES = {
@@ -52,7 +54,8 @@ CASES = {
 
 def _images(case: Case, photos: Path | None) -> list[bytes]:
     rng = np.random.default_rng(0)
-    shapes = [(375 + n % 7, 500 - n % 5, 3) if case.mixed else case.shape for n in range(DISTINCT_IMAGES)]
+    sizes = [(int(rng.integers(330, 420)), int(rng.integers(460, 540))) for _ in range(DISTINCT_IMAGES)]
+    shapes = [(*size[:: 1 if n % 4 else -1], 3) if case.mixed else case.shape for n, size in enumerate(sizes)]
 
     def generated(height: int, width: int, channels: int) -> np.ndarray:
         blobs = Image.fromarray(rng.integers(20, 236, (12, 12, 3), np.uint8)).resize((width, height))
@@ -156,14 +159,15 @@ def _tensorflow():
     return tf
 
 
-def _tf_data(case: Case, paths: list[str], by_batch: bool = True):
+def _tf_data(case: Case, paths: list[str], by_batch: bool = True, method: str = "bilinear"):
     tf = _tensorflow()
     features = {"img_raw": tf.io.FixedLenFeature([], tf.string), "label": tf.io.FixedLenFeature([], tf.int64)}
 
     def decode(file):
         image = (tf.io.decode_jpeg if case.encoding == "JPEG" else tf.io.decode_png)(file, channels=case.shape[2])
-        # Plain bilinear is TensorFlow's quickest usual resize; ours is antialiased bicubic.
-        return tf.cast(tf.image.resize(image, case.shape[:2]), tf.uint8) if case.mixed else image
+        if not case.mixed:
+            return image
+        return tf.saturate_cast(tf.image.resize(image, case.shape[:2], method, antialias=True), tf.uint8)
 
     def parse_batch(records):
         parsed = tf.io.parse_example(records, features)
@@ -176,6 +180,9 @@ def _tf_data(case: Case, paths: list[str], by_batch: bool = True):
         return decode(parsed["img_raw"]), parsed["label"]
 
     data = tf.data.TFRecordDataset(paths).shuffle(SHUFFLE_BUFFER)
+    options = tf.data.Options()
+    options.deterministic = False
+    data = data.with_options(options)
     if by_batch:
         data = data.batch(BATCH).map(parse_batch, tf.data.AUTOTUNE)
     else:
@@ -228,6 +235,8 @@ def _run(name: str, paths: list[str], rounds: int, workers: int) -> None:
     else:
         contenders["tf.data, record by record"] = partial(_tf_data, case, paths, by_batch=False)
     if case.mixed:  # a dataset keeps what it has resized, so its first epoch is the fair comparison
+        # Bilinear is TensorFlow's quickest antialiased filter. Bicubic is the one that we use.
+        contenders["tf.data, bicubic"] = partial(_tf_data, case, paths, by_batch=False, method="bicubic")
         contenders |= {"batches": partial(_ours_from_open, case, paths), "our later epochs": contenders["batches"]}
     timings = race(contenders, rounds)
     show(title, timings, case.records, "records")

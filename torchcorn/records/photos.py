@@ -10,17 +10,19 @@ from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
-from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
-from torchcorn.errors import InputError, import_extra
+from torchcorn.errors import InputError
 from torchcorn.records.parallel import map_sharing_slow_work
+from torchcorn.records.pixels.pillow_images import grey_or_rgb, open_image, orientation_of, turn
+from torchcorn.records.pixels.plain import decode_plain, lacks_orientation
+from torchcorn.records.pixels.resampling import Picture, as_array, as_image, resample
 
 Fit = Literal["stretch", "crop", "pad"]
 Filter = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
 
 Photo = Path | bytes | Image.Image
 
-MAX_PIXELS = 2**28  # 268 megapixels; the largest phone cameras give 200
 DRAFT_MARGIN = 1.5  # a JPEG is decoded at no less than this times the target size
 
 # Formats that we cannot read count as photos too, so that they are reported instead of passed over.
@@ -32,20 +34,7 @@ _PHOTO_SUFFIXES = _CAMERA_RAW_SUFFIXES | {
 }
 _JUNK_NAMES = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 _SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|....ftyp(hei[cx]|avif)", re.S)
-_HEIF_SIGNATURE = re.compile(rb"....ftyp(hei[cxms]|hev[cx]|mif1|msf1)", re.S)
-_PLAIN_PNG_HEADER = re.compile(rb"\x89PNG\r\n\x1a\n\0\0\0\rIHDR(....)(....)\x08[\0\x02]", re.S)
-_PNG_EXTRAS = re.compile(rb"eXIf|exif|\.xmp|tRNS")
-_OTHER_FORMATS = ("BMP", "GIF", "WEBP", "TIFF", "PPM", "JPEG2000", "AVIF")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 class Resize(msgspec.Struct, frozen=True):
@@ -60,26 +49,39 @@ class Resize(msgspec.Struct, frozen=True):
     upright: bool = True  # apply the EXIF rotation, which the original script ignores
 
 
-def load_photo(source: Photo, resize: Resize | None, upright: bool = True) -> np.ndarray:
-    """Decode a file, its bytes or a PIL image to uint8 HWC pixels.
+def load_photo(source: Photo, resize: Resize | None, upright: bool = True, name: object = None) -> np.ndarray:
+    """Decode a file, its bytes or a PIL image to uint8 HWC pixels. Errors call it `name`.
 
     Without `resize` it keeps its size, is grey or RGB as stored, and `upright` says whether EXIF turns it.
     """
-    name = "Encoded image" if isinstance(source, bytes) else "PIL image" if isinstance(source, Image.Image) else source
+    if not isinstance(source, bytes | Image.Image):
+        source, name = read_photo(source), source
+    name = name or ("Encoded image" if isinstance(source, bytes) else "PIL image")
     try:
         if resize and resize.channels not in _MODES:
             raise ValueError(f"the model takes {resize.channels} channels, which no photo has; give it records")
+        upright = resize.upright if resize else upright
         if isinstance(source, Image.Image):
-            return _pixels(_decode(source.copy(), resize, upright))
-        data = source if isinstance(source, bytes) else _read(source)
-        if (pixels := _plain_png(data)) is not None:
-            return pixels if resize is None else resize_pixels(pixels, resize)
-        image = _decode(_open(data), resize, upright)
+            return _decode(source.copy(), resize, upright)
+        pixels = _decode_quickly(source, upright, draft=bool(resize and resize.draft))
+        if pixels is None:
+            return _decode(open_image(source), resize, upright)
+        return pixels if resize is None else resize_pixels(pixels, resize)
     except UnidentifiedImageError as error:
         raise InputError(f"{name}: not in an image format that can be read; save it as JPEG or PNG") from error
     except Exception as error:  # on damaged files, Pillow's decoders raise errors of almost every type
-        raise InputError(f"{name}: {getattr(error, 'strerror', None) or error}") from error
-    return _pixels(image)
+        raise InputError(f"{name}: {error}") from error
+
+
+def read_photo(path: Path) -> bytes:
+    name = os.fspath(path)
+    if name[-4:].lower() in _CAMERA_RAW_SUFFIXES:  # Pillow would read the thumbnail inside, and say nothing
+        raise InputError(f"{name}: camera raw files cannot be read; export it as JPEG or PNG")
+    try:
+        with io.FileIO(name) as file:
+            return file.readall()
+    except OSError as error:
+        raise InputError(f"{name}: {error.strerror}") from error
 
 
 def resize_pixels(pixels: np.ndarray, resize: Resize) -> np.ndarray:
@@ -89,7 +91,8 @@ def resize_pixels(pixels: np.ndarray, resize: Resize) -> np.ndarray:
     if pixels.shape[2] == resize.channels not in (1, 3):
         grey = msgspec.structs.replace(resize, channels=1)
         return np.dstack([resize_pixels(band, grey) for band in np.dsplit(pixels, resize.channels)])
-    return _pixels(_decode(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), resize))
+    height, width, channels = pixels.shape
+    return _fitted(pixels[..., : 3 if channels >= 3 else 1], resize, width, height)
 
 
 def load_photos(paths: Iterable[Photo], resize: Resize | None) -> Generator[np.ndarray | InputError, None, None]:
@@ -137,70 +140,24 @@ def is_photo(entry: os.DirEntry[str]) -> bool:
         return _SIGNATURE.match(file.read(12)) is not None
 
 
-def _pixels(image: Image.Image) -> np.ndarray:
-    return np.frombuffer(bytearray(image.tobytes()), np.uint8).reshape(image.height, image.width, -1)
-
-
-def _read(path: Path) -> bytes:
-    name = os.fspath(path)
-    if name[-4:].lower() in _CAMERA_RAW_SUFFIXES:  # Pillow would read the thumbnail inside, and say nothing
-        raise ValueError("camera raw files cannot be read; export it as JPEG or PNG")
-    with io.FileIO(name) as file:
-        return file.readall()
-
-
-def _plain_png(data: bytes) -> np.ndarray | None:
-    """An 8-bit grey or RGB PNG with no rotation. On small ones, Pillow's set-up costs far more than the decoding."""
-    header = _PLAIN_PNG_HEADER.match(data)
-    if not header or _PNG_EXTRAS.search(data, 0, data.find(b"IDAT")):
+def _decode_quickly(data: bytes, upright: bool, draft: bool) -> np.ndarray | None:
+    is_jpeg = data.startswith(b"\xff\xd8")
+    if is_jpeg and draft:
         return None
-    from imagecodecs import SpngError, spng_decode
-
-    width, height = int.from_bytes(header[1]), int.from_bytes(header[2])
-    _check_pixels(width, height)
-    try:
-        return spng_decode(data).reshape(height, width, -1)
-    except SpngError:
-        return None  # Pillow either reads it or says why not
+    is_unturned = not upright or lacks_orientation(data) or (is_jpeg and orientation_of(open_image(data)) == 1)
+    return decode_plain(data) if is_unturned else None
 
 
-def _open(data: bytes) -> Image.Image:
-    """Read the header alone. `Image.open` is kept for rare formats: its pixel limit is global, and too low."""
-    if not data:
-        raise ValueError("the file is empty")
-    image: Image.Image
-    if data.startswith(b"\xff\xd8\xff"):
-        stream = io.BytesIO(data)
-        image = JpegImagePlugin.JpegImageFile(stream)
-        if data.endswith(bytes(64)) and data.find(b"\xff\xd9", stream.tell()) < 0:  # Pillow would decode the zeros
-            raise ValueError("the file is cut short and filled up with zeros, as by a copy that broke off")
-    elif data.startswith(b"\x89PNG"):
-        image = PngImagePlugin.PngImageFile(io.BytesIO(data))
-    elif _HEIF_SIGNATURE.match(data):
-        heif = import_extra("pillow_heif", "heic", "a HEIC photo").open_heif(io.BytesIO(data))
-        _check_pixels(*heif.size)
-        return heif.to_pillow()
-    else:
-        Image.init()
-        image = Image.open(io.BytesIO(data), formats=[name for name in _OTHER_FORMATS if name in Image.OPEN])
-    _check_pixels(*image.size)
-    return image
-
-
-def _check_pixels(width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
-        raise ValueError(f"{width}x{height} pixels is over the limit of {MAX_PIXELS // 10**6} megapixels")
-
-
-def _decode(image: Image.Image, resize: Resize | None, upright: bool = True) -> Image.Image:
+def _decode(image: Image.Image, resize: Resize | None, upright: bool) -> np.ndarray:
     if image.format == "TIFF":
         image.load()  # Pillow turns a TIFF upright as it loads
-    orientation = _orientation(image) if (resize.upright if resize else upright) else 1
-    sideways = orientation >= 5
-    width, height = image.size[::-1] if sideways else image.size
+    orientation = orientation_of(image) if upright else 1
     if resize is None:
-        return _turn(_grey_or_rgb(image), orientation)
+        return as_array(turn(grey_or_rgb(image), orientation))
+    if resize.channels == 4 and image.has_transparency_data and not resize.draft:  # 0.1.0 drafted, and dropped alpha
+        return resize_pixels(as_array(turn(image.convert("RGBA"), orientation)), resize)
 
+    width, height = image.size[::-1] if orientation >= 5 else image.size
     (kept_width, kept_height), size = _fit(width, height, resize)
     scale = 1.0
     shrink = int(min(kept_width / size[0], kept_height / size[1]) / DRAFT_MARGIN)
@@ -208,23 +165,25 @@ def _decode(image: Image.Image, resize: Resize | None, upright: bool = True) -> 
         stored_width = image.width
         if drafted := image.draft(None, (image.width // shrink, image.height // shrink)):
             scale = drafted[1][2] / stored_width
-    image = _turn(_grey_or_rgb(image), orientation)
-
+    image = turn(grey_or_rgb(image), orientation)
     # A draft rounds its size up, and turning may bring that spare fraction of a pixel to the left or the top.
-    left = (width - kept_width) // 2 * scale + (image.width - width * scale if orientation in (2, 3, 6, 7) else 0)
-    top = (height - kept_height) // 2 * scale + (image.height - height * scale if orientation in (3, 4, 7, 8) else 0)
-    box = (left, top, left + kept_width * scale, top + kept_height * scale)
-    if image.size != size or box != (0, 0, *size):
-        image = image.resize(size, Image.Resampling[resize.filter.upper()], box)
+    left = image.width - width * scale if orientation in (2, 3, 6, 7) else 0
+    top = image.height - height * scale if orientation in (3, 4, 7, 8) else 0
+    return _fitted(image, resize, width, height, scale, (left, top))
 
-    mode = _MODES[resize.channels]
-    if image.mode != mode:
-        image = image.convert(mode)
-    if size == (resize.width, resize.height):
-        return image
-    canvas = Image.new(mode, (resize.width, resize.height), "black")
-    canvas.paste(image, ((resize.width - size[0]) // 2, (resize.height - size[1]) // 2))
-    return canvas
+
+def _fitted(
+    picture: Picture, resize: Resize, width: int, height: int, scale: float = 1, corner: tuple[float, float] = (0, 0)
+) -> np.ndarray:
+    """Resize a photo of this width and height, which `picture` shows at `scale` from `corner` on."""
+    (kept_width, kept_height), size = _fit(width, height, resize)
+    left, top = (width - kept_width) // 2 * scale + corner[0], (height - kept_height) // 2 * scale + corner[1]
+    pixels = resample(picture, size, (left, top, left + kept_width * scale, top + kept_height * scale), resize.filter)
+    if pixels.shape == (resize.height, resize.width, resize.channels):
+        return pixels
+    canvas = Image.new(_MODES[resize.channels], (resize.width, resize.height), "black")
+    canvas.paste(as_image(pixels), ((resize.width - size[0]) // 2, (resize.height - size[1]) // 2))
+    return as_array(canvas)
 
 
 def _fit(width: int, height: int, resize: Resize) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -240,30 +199,3 @@ def _fit(width: int, height: int, resize: Resize) -> tuple[tuple[int, int], tupl
 
 def _scaled(width: int, height: int, scale: float) -> tuple[int, int]:
     return max(1, int(width * scale + 0.5)), max(1, int(height * scale + 0.5))
-
-
-def _orientation(image: Image.Image) -> int:
-    try:
-        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
-    except Exception:  # viewers show a photo with broken EXIF data as it is stored
-        return 1
-    return orientation if orientation in _UPRIGHT else 1
-
-
-def _turn(image: Image.Image, orientation: int) -> Image.Image:
-    return image.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else image
-
-
-def _grey_or_rgb(image: Image.Image) -> Image.Image:
-    """Eight bits a channel. Like TensorFlow's decoders, this drops alpha and keeps the high byte of 16 bits."""
-    image.load()
-    if image.mode in ("L", "RGB"):
-        return image
-    if image.mode[0] in "IF":
-        values = np.asarray(image)
-        white = 1 if image.mode == "F" else 65535
-        if not 0 <= values.min() <= values.max() <= white:
-            raise ValueError(f"its values lie outside 0 to {white}, so white is unknown; save it with 8 or 16 bits")
-        return Image.fromarray((np.rint(values * 255) if image.mode == "F" else values >> 8).astype(np.uint8))
-    image.info.pop("transparency", None)
-    return image.convert("L" if image.mode in ("1", "LA") else "RGB")

@@ -67,34 +67,19 @@ def _values(feature: Any) -> Values:
 
 @cache
 def _schema() -> tuple[Any, type[Exception]]:
-    """SequenceExample, which reads an Example as its context. A private pool keeps it clear of TensorFlow's."""
-    from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
+    """SequenceExample, which reads an Example as its context."""
+    from google.protobuf.message import DecodeError
 
-    field = descriptor_pb2.FieldDescriptorProto
-    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
+    from torchcorn.records.format.schema import message_classes
 
-    def add(owner: Any, name: str, number: int, kind: int | str, repeated: bool = False, **more: int) -> None:
-        typed = {"type": field.TYPE_MESSAGE, "type_name": f".{kind}"} if isinstance(kind, str) else {"type": kind}
-        label = field.LABEL_REPEATED if repeated else field.LABEL_OPTIONAL
-        owner.field.add(name=name, number=number, label=label, **typed, **more)
-
-    feature = file.message_type.add(name="Feature", oneof_decl=[{"name": "kind"}])
-    lists = {"bytes": field.TYPE_BYTES, "float": field.TYPE_FLOAT, "int64": field.TYPE_INT64}
-    for number, (name, kind) in enumerate(lists.items(), 1):
-        add(file.message_type.add(name=f"{name.title()}List"), "value", 1, kind, repeated=True)
-        add(feature, f"{name}_list", number, f"{name.title()}List", oneof_index=0)
-    add(file.message_type.add(name="FeatureList"), "feature", 1, "Feature", repeated=True)
-
-    example = file.message_type.add(name="SequenceExample")
-    maps = [("context", "feature", "Feature"), ("feature_lists", "feature_list", "FeatureList")]
-    for number, (member, name, value) in enumerate(maps, 1):
-        owner = file.message_type.add(name=f"{value}s")
-        entry = owner.nested_type.add(name=f"{value}Entry", options={"map_entry": True})
-        add(entry, "key", 1, field.TYPE_STRING)
-        add(entry, "value", 2, value)
-        add(owner, name, 1, f"{value}s.{value}Entry", repeated=True)
-        add(example, member, number, f"{value}s")
-
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("SequenceExample")), message.DecodeError
+    messages = {
+        "BytesList": "value 1 bytes*",
+        "FloatList": "value 1 float*",
+        "Int64List": "value 1 int64*",
+        "Feature": "bytes_list 1 BytesList?, float_list 2 FloatList?, int64_list 3 Int64List?",
+        "Features": "feature 1 Feature{}",
+        "FeatureList": "feature 1 Feature*",
+        "FeatureLists": "feature_list 1 FeatureList{}",
+        "SequenceExample": "context 1 Features, feature_lists 2 FeatureLists",
+    }
+    return message_classes(messages)["SequenceExample"], DecodeError

@@ -59,7 +59,7 @@ def write_indexes(indexes: Sequence[Index]) -> None:
     """Have the `tfrecord` package write them, in a child process: beside TensorFlow it would crash."""
     try:
         with ExitStack() as publishing:
-            partials = [publishing.enter_context(atomic_path(index.index)) for index in indexes]
+            partials = [publishing.enter_context(atomic_path(index.index, sweep=False)) for index in indexes]
             jobs = json.dumps([(str(index.records), str(path)) for index, path in zip(indexes, partials, strict=True)])
             child = subprocess.run([sys.executable, "-P", "-c", _CHILD], input=jobs.encode(), capture_output=True)
             if child.returncode:

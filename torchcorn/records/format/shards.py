@@ -1,16 +1,19 @@
 """Random access to the records of any number of files, with few of them open."""
 
 import hashlib
-import mmap
 import os
+import sys
+import threading
+import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from crc32c import crc32c
 
-from torchcorn.errors import InputError
 from torchcorn.records.format.framing import (
     CHECKSUM_MISMATCH,
     HEADER_BYTES,
@@ -18,13 +21,12 @@ from torchcorn.records.format.framing import (
     Frames,
     RecordFile,
     intact_frames,
-    map_file,
     place,
 )
 
 # Each record is checked whenever it is read. A set up to this size is also checked whole as it is opened.
 CHECK_AT_OPEN_BYTES = 2**28
-_MAX_MAPS = 1024
+_MAX_OPEN_FILES = 1024
 _ROW = np.dtype([("shard", "u4"), ("start", "i8"), ("size", "u4"), ("crc", "<u4")])
 
 
@@ -43,19 +45,21 @@ class Shards:
                 if visit:
                     visit(frames)
                 rows = np.empty(len(frames), _ROW)
-                rows["shard"], rows["start"], rows["size"] = shard, frames.starts, frames.ends - frames.starts
+                rows["shard"], rows["start"] = shard, frames.offset + frames.starts
+                rows["size"] = frames.ends - frames.starts
                 rows["crc"] = frames.stored_crcs()
                 parts.append(rows)
         self._rows = np.concatenate(parts)
-        self._maps: dict[int, tuple[mmap.mmap, memoryview]] = {}
-        # A map holds a file descriptor, and a program has several data sets and other files too.
-        self._map_limit = min(os.sysconf("SC_OPEN_MAX") // 8, _MAX_MAPS) if hasattr(os, "sysconf") else _MAX_MAPS
+        self._firsts = np.searchsorted(self._rows["shard"], np.arange(len(files), dtype=np.uint32))
+        self._descriptors: dict[int, int] = {}
+        # A program has several data sets, and other files too.
+        self._open_limit = min(os.sysconf("SC_OPEN_MAX") // 8 if hasattr(os, "sysconf") else 64, _MAX_OPEN_FILES)
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_maps": {}}
+        return {**self.__dict__, "_descriptors": {}}
 
     @property
     def checksums(self) -> np.ndarray:
@@ -68,13 +72,17 @@ class Shards:
         """Up to `count` record numbers, evenly spaced from the first to the last."""
         return np.linspace(0, len(self) - 1, min(count, len(self))).astype(np.int64)
 
-    def read(self, indices: np.ndarray) -> list[memoryview]:
-        """The payloads of these records, not copied."""
+    def read(self, indices: np.ndarray) -> list[bytes]:
+        """The payloads of these records."""
         rows = self._rows.take(indices)
-        shards, starts = rows["shard"].tolist(), rows["start"]
-        views = {shard: self._view(shard) for shard in set(shards)}
-        spans = zip(shards, starts.tolist(), (starts + rows["size"]).tolist(), strict=True)
-        payloads = [views[shard][start:end] for shard, start, end in spans]
+        shards, starts, sizes = rows["shard"].tolist(), rows["start"].tolist(), rows["size"].tolist()
+        descriptors = {shard: self._descriptor(shard) for shard in set(shards)}
+        if None in descriptors.values():
+            payloads = list(map(RecordFile.read, map(self.files.__getitem__, shards), starts, sizes))
+        else:
+            payloads = list(map(_read_at, map(descriptors.__getitem__, shards), sizes, starts))  # type: ignore[arg-type]
+        if (lengths := list(map(len, payloads))) != sizes:
+            raise self.files[shards[np.flatnonzero(rows["size"] != lengths)[0]]].changed()
         if self.verify and (crcs := list(map(crc32c, payloads))) != rows["crc"].tolist():
             index = indices[np.flatnonzero(rows["crc"] != crcs)[0]]
             raise self.damage(index, CHECKSUM_MISMATCH).error()
@@ -88,46 +96,39 @@ class Shards:
         """Where a record lies, with the file's bare name unless another file of the set has it too."""
         file, record, offset = self._locate(index)
         name = Path(file.address).name
-        is_shared = any(other.address.endswith(name) and other.address != file.address for other in self.files)
-        return place(file.address if is_shared else name, record, offset)
+        return place(file.address if self._namesakes[name] > 1 else name, record, offset)
+
+    @cached_property
+    def _namesakes(self) -> Counter[str]:
+        return Counter(Path(address).name for address in {file.address for file in self.files})
 
     def _locate(self, index: int) -> tuple[RecordFile, int, int]:
         shard, start, _, _ = self._rows[index].tolist()
-        first = int(np.searchsorted(self._rows["shard"], shard))
+        first = int(self._firsts[shard])
         return self.files[shard], int(index) % len(self) - first, start - HEADER_BYTES
 
-    def _view(self, shard: int) -> "memoryview | _Unmapped":
+    def _descriptor(self, shard: int) -> int | None:
+        """None once enough files are open."""
         file = self.files[shard]
-        if shard not in self._maps:
-            if len(self._maps) >= self._map_limit:
-                return _Unmapped(file)
+        if shard not in self._descriptors:
+            if len(self._descriptors) >= self._open_limit:
+                return None
             try:
-                mapped = map_file(file.path)
-            except (FileNotFoundError, ValueError) as error:  # an emptied file cannot be mapped
-                raise _changed(file) from error
-            self._maps[shard] = mapped, memoryview(mapped)
-        mapped, view = self._maps[shard]
-        if not mapped.size() == len(view) == file.size:  # reading past the end of a shrunken file would crash
-            raise _changed(file)
-        return view
+                self._descriptors[shard] = descriptor = os.open(file.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+            except FileNotFoundError as error:
+                raise file.changed() from error
+            weakref.finalize(self, os.close, descriptor)
+        if not self.verify and os.fstat(self._descriptors[shard]).st_size != file.size:
+            raise file.changed()
+        return self._descriptors[shard]
 
 
-class _Unmapped:
-    """Slices a file as its map would, holding it open only meanwhile."""
+if sys.platform == "win32":
+    _seeking = threading.Lock()
 
-    def __init__(self, file: RecordFile) -> None:
-        self.file = file
-
-    def __getitem__(self, span: slice) -> memoryview:
-        try:
-            with self.file.path.open("rb", buffering=0) as stream:
-                if stream.seek(0, os.SEEK_END) != self.file.size:
-                    raise _changed(self.file)
-                stream.seek(span.start)
-                return memoryview(stream.read(span.stop - span.start))
-        except FileNotFoundError as error:
-            raise _changed(self.file) from error
-
-
-def _changed(file: RecordFile) -> InputError:
-    return InputError(f"{file.address} was changed or removed after it was opened. Open it again to read it as it is.")
+    def _read_at(descriptor: int, size: int, start: int) -> bytes:
+        with _seeking:
+            os.lseek(descriptor, start, os.SEEK_SET)
+            return os.read(descriptor, size)
+else:
+    _read_at = os.pread

@@ -91,7 +91,7 @@ def summarise(group: Group, options: Options) -> tuple[Summary, ImageRecords | N
 def _features(shards: Shards, sample: np.ndarray) -> tuple[FeatureSummary, ...]:
     seen: dict[str, list[tuple[str, int, list[int]]]] = {}
     for index in sample:
-        for name, values in (parse_example(bytes(shards.read(index[None])[0])) or {}).items():
+        for name, values in (parse_example(shards.read(index[None])[0]) or {}).items():
             lengths = list(map(len, values)) if isinstance(values, list) else []
             seen.setdefault(name, []).append((kind_of(values), len(values), lengths))
     features = []

@@ -114,7 +114,7 @@ class _ImageCheck:
             if self._sizes:
                 areas = read_size_fields(frames, found, self._sizes)[:, :2].astype(np.int64).prod(axis=1)
                 fits = (areas > 0) & (lengths >= areas) & (lengths % areas.clip(1) == 0)
-            notes = [frames.first + rows, frames.starts[rows] - HEADER_BYTES, lengths[rows], fits[rows]]
+            notes = [frames.first + rows, frames.offset + frames.starts[rows] - HEADER_BYTES, lengths[rows], fits[rows]]
             self._raw.setdefault(key, []).append(np.column_stack(notes))
         return [frames.damage(row, problem) for row, problem in problems.items()]
 

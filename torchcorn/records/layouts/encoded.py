@@ -1,18 +1,15 @@
 """JPEG, PNG and other encoded images in records: their sizes from headers alone, and their pixels."""
 
-import io
 import re
 from collections.abc import Sequence
-from functools import cache
-from importlib import import_module
-from types import ModuleType
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from PIL import Image
 
 from torchcorn.errors import InputError
-from torchcorn.records.photos import MAX_PIXELS, Resize, load_photo
+from torchcorn.records.photos import Resize, load_photo, resize_pixels
+from torchcorn.records.pixels.pillow_images import open_image
+from torchcorn.records.pixels.plain import size_problem
 
 _SIGNATURES = re.compile(
     rb"(?P<JPEG>\xff\xd8\xff[\xc0-\xcf\xdb\xdd\xe0-\xef\xfe])|(?P<PNG>\x89PNG\r\n\x1a\n)|(?P<GIF>GIF8[79]a)"
@@ -21,8 +18,6 @@ _SIGNATURES = re.compile(
 )
 _PNG_START = np.frombuffer(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", np.uint8)
 _PNG_HEADER_BYTES = 26
-_PNG_KINDS = {1: b"\x08\x00", 3: b"\x08\x02"}  # bit depth and colour type, by channels
-_JPEG_COLOURS = {("YCbCr", 3): "RGB", ("Gray", 3): "RGB", ("Gray", 1): "GRAY"}  # by those stored, and channels
 _MAX_JPEG_SEGMENTS = 64
 
 
@@ -44,8 +39,8 @@ def header_shapes(data: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.
     _jpeg_shapes(data, starts, ends, shapes)
     for row in np.flatnonzero(shapes[:, 0] == 0):
         try:
-            with Image.open(io.BytesIO(data[starts[row] : ends[row]].tobytes()), formats=_formats()) as image:
-                shapes[row] = image.height, image.width, 1 if image.mode[0] in "1LIF" else 3
+            image = open_image(data[starts[row] : ends[row]].tobytes())
+            shapes[row] = image.height, image.width, 1 if image.mode[0] in "1LIF" else 3
         except Exception:  # on damaged files, Pillow raises errors of almost every type
             continue
     return shapes
@@ -54,41 +49,19 @@ def header_shapes(data: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.
 def shape_problem(shape: np.ndarray) -> str | None:
     """Why an image with this row of `header_shapes` cannot be read."""
     height, width, _ = shape.tolist()
-    if height * width > MAX_PIXELS:
-        return f"its image has {height}x{width} pixels, over the limit of {MAX_PIXELS // 10**6} megapixels"
+    if problem := size_problem(width, height):
+        return f"its image has {problem}"
     return None if height * width else "its image cannot be decoded: it has no sound header of a known format"
 
 
 def decode_into(pixels: np.ndarray, image: bytes | memoryview) -> None:
     """Decode an image that has the height and width of `pixels` (uint8 HWC), as stored: EXIF does not turn it."""
-    height, width, channels = pixels.shape
-    jpeg, png = _decoders()
-    try:
-        # These give Pillow's pixels for the common kinds, in a fraction of its time.
-        if image[:2] == b"\xff\xd8":
-            *size, colours, _ = jpeg.decode_jpeg_header(image)
-            if size == [height, width] and (wanted := _JPEG_COLOURS.get((colours, channels))):
-                jpeg.decode_jpeg(image, wanted, buffer=pixels)
-                return
-        elif image[:4] == b"\x89PNG" and image[24:26] == _PNG_KINDS.get(channels):
-            png.spng_decode(image, out=pixels if channels > 1 else pixels[..., 0])
-            return
-    except (ValueError, KeyError, RuntimeError):
-        pass  # Pillow either reads it or says why not
-    pixels[...] = load_photo(bytes(image), Resize(height, width, channels, upright=False))
+    decoded = load_photo(bytes(image), None, upright=False)
+    pixels[...] = decoded if decoded.shape == pixels.shape else resize_pixels(decoded, Resize(*pixels.shape))
 
 
 def problem_of(error: InputError) -> str:
     return f"its image cannot be decoded: {str(error).removeprefix('Encoded image: ')}"
-
-
-@cache
-def _decoders() -> tuple[ModuleType, ModuleType]:
-    return import_module("simplejpeg"), import_module("imagecodecs")
-
-
-def _formats() -> list[str]:
-    return [name.upper() for name in _SIGNATURES.groupindex]
 
 
 def _png_shapes(data: np.ndarray, starts: np.ndarray, ends: np.ndarray, shapes: np.ndarray) -> None:

@@ -17,8 +17,8 @@ from torchcorn.records.format.examples import NOT_AN_EXAMPLE, parse_example
 from torchcorn.records.format.framing import Damage, RecordFile, intact_frames, place, walk
 from torchcorn.records.format.scanning import find_features
 from torchcorn.records.format.shards import Shards
-from torchcorn.records.layouts.columns import SCATTERED, Columns, pixel_bytes, read_texts
-from torchcorn.records.layouts.encoded import decode_into, problem_of, shape_problem, usual_format
+from torchcorn.records.layouts.columns import Columns, read_texts
+from torchcorn.records.layouts.encoded import shape_problem, usual_format
 from torchcorn.records.layouts.keys import Keys, choose_keys
 from torchcorn.records.layouts.labels import numeric_labels, text_labels
 from torchcorn.records.layouts.layout import Form, Layout, Shape
@@ -26,17 +26,16 @@ from torchcorn.records.layouts.manifest import MANIFEST_NAME, read_names
 from torchcorn.records.layouts.metadata import Metadata, metadata_of
 from torchcorn.records.layouts.options import CHANNELS, LayoutError, NoLabels, Options, how_to_pass, shape_text
 from torchcorn.records.layouts.raw import RawLayout, check_trained_range, conventional_range, raw_layout
+from torchcorn.records.layouts.reader import ImageBytes, PixelReader
 from torchcorn.records.parallel import map_in_order
-from torchcorn.records.photos import MAX_PIXELS, Resize, load_photo, resize_pixels
+from torchcorn.records.photos import Resize
+from torchcorn.records.pixels.plain import MAX_PIXELS, MAX_SIDE
 from torchcorn.records.sources.compression import open_record_file
 
 logger = logging.getLogger(__name__)
 
-KEPT_RESIZED_BYTES = 2**29  # resizing costs milliseconds an image, so later epochs reuse this much of it
-_ARRAY_OVERHEAD_BYTES = 600
 _SAMPLE_RECORDS = 16
 _RANGE_SAMPLE_BYTES = 2**24
-_THREADED_PIXELS = 48 * 48  # smaller images decode faster than threads can take turns
 
 
 class ImageRecords:
@@ -50,13 +49,14 @@ class ImageRecords:
         self.keys, self.format = _first_look(files, options, self._metadata, verify)
         self._form: Form = "packed" if self._metadata.source == MANIFEST_NAME else "encoded" if self.format else "raw"
         self._trained = options.trained.for_form(self._form)
-        list_type = options.dtype or (self._trained.dtype if self.keys.image.kind == "int64" else None)
+        is_integer_list = self.keys.image.kind == "int64" and "int" in (self._trained.dtype or "")
+        list_type = options.dtype or (self._trained.dtype if is_integer_list else None)
         self.dtype = "float32" if self.keys.image.kind == "float32" else list_type or "uint8"
         columns = Columns(self.keys, self.format is not None, self.dtype)
         self.shards = Shards(files, verify, columns.add)
         if problem := self._metadata.wrong_count(self._paths, len(self)):
             raise InputError(f"{self._where(len(self) - 1)}: {problem}.")
-        self._spans = columns.take("spans")
+        self._images = ImageBytes(self.shards, columns.take("spans"), self.keys.image.name, self.dtype)
 
         self._stored = self._find_shapes(columns.take("sizes"))
         self.stored_shapes, self.dtype = self._stored.shapes, self._stored.dtype  # a row for all records, or for each
@@ -66,17 +66,14 @@ class ImageRecords:
         self.channel_order = options.channel_order or self._trained.channel_order
         if options.channel_order == "bgr" and self._channels not in (3, 4):
             raise LayoutError(f"{self._where(0)}: its image has no colours to reorder, so leave out channel_order.")
-        self._rescaled_from: tuple[float, float] | None = None
         self.shape, self.applied_resize = self._output_shape()
         self.resize = self.applied_resize or (self._metadata.resize if self.shape == self._metadata.shape else None)
-        self._resized: dict[int, np.ndarray] = {}
+        is_bgr = self.channel_order == "bgr"
+        self._reader = PixelReader(self._images, self._stored, self.format is not None, is_bgr, self.applied_resize)
         self.labels, self.classes = self._find_labels(columns.take("labels"), list(columns.label_texts))
 
     def __len__(self) -> int:
         return len(self.shards)
-
-    def __getstate__(self) -> dict[str, object]:
-        return {**self.__dict__, "_resized": {}}
 
     @property
     def layout(self) -> Layout:
@@ -98,53 +95,36 @@ class ImageRecords:
     @property
     def is_slow(self) -> bool:
         """Whether reading is enough work to share among threads."""
-        pixels = self.stored_shapes[0, 0] * float(self.stored_shapes[0, 1])
-        return (self.format or self.applied_resize) is not None and pixels >= _THREADED_PIXELS
+        return self._reader.is_slow
 
     def for_model(self, resize: Resize) -> "ImageRecords":
         """These records as a model takes them: uint8 from 0 to 255, sized and turned as `resize` does to photos."""
         view, as_stored = copy.copy(self), self._trained.as_stored
         if self.dtype != "uint8" or (self.pixel_range != (0, 255) and not as_stored):
-            view._rescaled_from = self.pixel_range
+            view._reader = replace(self._reader, rescaled_from=self.pixel_range)
         if as_stored and self.shape is not None:
             return view
         view.shape, view.resize = (resize.height, resize.width, resize.channels), resize
-        if self._channels != resize.channels and not {self._channels, resize.channels} <= set(CHANNELS):
+        if self._channels != resize.channels and (self._channels not in CHANNELS or resize.channels not in (1, 3)):
             raise LayoutError(
                 f"{self._where(0)}: its image has {self._channels} channels, and the model takes {resize.channels}."
             )
         is_ready = (self.stored_shapes == view.shape).all() and (self.format is None or self._form == "packed")
-        view.applied_resize, view._resized = None if is_ready else resize, {}
+        view.applied_resize = None if is_ready else resize
+        view._reader = replace(view._reader, resize=view.applied_resize)
         return view
 
     def read(self, indices: np.ndarray, threads: bool = True) -> np.ndarray:
         """These images as one NHWC array."""
         if self.shape is None:
             raise self._mixed_sizes()
-        images = self._image_bytes(indices)
-        if self.format is None and self.applied_resize is None:
-            return self._as_output(self._raw_pixels(images, self.shape))
-        pixels = np.empty((len(images), *self.shape), np.uint8)
-
-        def fill(row: int) -> None:
-            self._decode(pixels[row], images[row], indices[row])
-
-        rows = range(len(images))
-        list(map_in_order(fill, rows, chunk=4) if threads and self.is_slow and len(rows) > 4 else map(fill, rows))
-        return pixels
+        return self._reader.read(indices, self.shape, threads)
 
     def read_one(self, index: int) -> np.ndarray:
         """One HWC image, at its own size if the sizes differ and nothing resizes them."""
-        indices = np.array([index])
-        if self.shape is not None:
-            return self.read(indices)[0]
-        images = self._image_bytes(indices)
-        height, width, channels = self.stored_shapes[index].tolist()
-        if self.format is None:
-            return self._as_output(self._raw_pixels(images, (height, width, channels))[0])
-        pixels = np.empty((height, width, self._channels), np.uint8)
-        self._decode(pixels, images[0], index)
-        return pixels
+        height, width, channels = self.shape or self.stored_shapes[index].tolist()
+        channels = self._channels if self.format and not self.shape else channels
+        return self._reader.read(np.array([index]), (height, width, channels), threads=False)[0]
 
     @cached_property
     def pixel_range(self) -> tuple[float, float]:
@@ -154,8 +134,8 @@ class ImageRecords:
         known = trained.pixel_range if is_like_trained else None
         if self.options.pixel_range or (self.dtype == "uint8" and (self.format or known in (None, (0, 255)))):
             return self.options.pixel_range or known or (0, 255)
-        count = max(_SAMPLE_RECORDS, _RANGE_SAMPLE_BYTES // int(self._spans[0, 1] - self._spans[0, 0]))
-        sample = np.frombuffer(b"".join(self._image_bytes(self.shards.spread(count))), self.dtype)
+        count = max(_SAMPLE_RECORDS, _RANGE_SAMPLE_BYTES // int(np.ptp(self._images.spans[0])))
+        sample = np.frombuffer(b"".join(self._images.read(self.shards.spread(count))), self.dtype)
         if known:
             check_trained_range(sample, *known, where)
             return known
@@ -173,7 +153,7 @@ class ImageRecords:
             return None
         with suppress(LayoutError):  # some records have no name
             return [
-                text.decode(errors="surrogateescape")
+                text.decode(errors="backslashreplace")
                 for file in self.shards.files
                 for frames in intact_frames(file)
                 for found in find_features(frames.data, frames.starts, frames.ends, [key.name]).values()
@@ -195,80 +175,22 @@ class ImageRecords:
         damage = self.shards.damage(index, "")
         return place(damage.file, damage.record or 0, damage.offset or 0)
 
-    def _image_bytes(self, indices: np.ndarray) -> list[memoryview]:
-        payloads = self.shards.read(indices)
-        starts, ends = self._spans.take(indices, axis=0).T.tolist()
-        return [
-            payload[start:end] if start != SCATTERED else self._gathered(payload)
-            for payload, start, end in zip(payloads, starts, ends, strict=True)
-        ]
-
-    def _gathered(self, payload: memoryview) -> memoryview:
-        return memoryview(pixel_bytes((parse_example(bytes(payload)) or {})[self.keys.image.name], self.dtype))
-
-    def _raw_pixels(self, images: list[memoryview], shape: Shape) -> np.ndarray:
-        height, width, channels = shape
-        values = np.frombuffer(bytearray().join(images), self.dtype)
-        if self._stored.planar:
-            return np.ascontiguousarray(values.reshape(-1, channels, height, width).transpose(0, 2, 3, 1))
-        return values.reshape(-1, height, width, channels)
-
-    def _as_output(self, pixels: np.ndarray) -> np.ndarray:
-        """In RGB order and, for a model, as uint8."""
-        if self._is_bgr and pixels.shape[-1] >= 3:
-            pixels = pixels.take([2, 1, 0, *range(3, pixels.shape[-1])], axis=-1)
-        if self._rescaled_from is None:
-            return pixels
-        black, white = self._rescaled_from
-        values = (pixels.astype(np.float32) - black) * (255 / (white - black))
-        if np.isnan(values).any():
-            raise InputError(f"{self.shards.files[0].address}: some pixels are NaN. Replace them with numbers.")
-        return np.rint(values, out=values).clip(0, 255, out=values).astype(np.uint8)
-
-    @property
-    def _is_bgr(self) -> bool:
-        return self.channel_order == "bgr"
-
-    def _decode(self, pixels: np.ndarray, image: memoryview, index: int) -> None:
-        try:
-            if self.applied_resize is None:
-                decode_into(pixels, image)
-                if self._is_bgr or self._rescaled_from:
-                    pixels[...] = self._as_output(pixels)
-            elif index in self._resized:
-                pixels[...] = self._resized[index]
-            else:
-                pixels[...] = resized = self._resize(image, index, self.applied_resize)
-                if len(self._resized) * (resized.nbytes + _ARRAY_OVERHEAD_BYTES) < KEPT_RESIZED_BYTES:
-                    self._resized[index] = resized
-        except InputError as error:
-            raise self.shards.damage(index, problem_of(error)).error() from error
-
-    def _resize(self, image: memoryview, index: int, resize: Resize) -> np.ndarray:
-        if self.format is None:
-            stored = self._raw_pixels([image], self.stored_shapes[index % len(self.stored_shapes)])[0]
-        elif self._is_bgr or self._rescaled_from:
-            stored = load_photo(bytes(image), None, resize.upright)
-        else:
-            return load_photo(bytes(image), resize)
-        return resize_pixels(self._as_output(stored), resize)
-
     def _find_shapes(self, sizes: np.ndarray) -> RawLayout:
         if self.format is not None:
             if self.dtype != "uint8":
                 raise LayoutError(f"{self._where(0)}: {self.format} images are read as uint8; pass no dtype.")
             areas = sizes[:, 0].astype(np.int64) * sizes[:, 1]
-            for index in np.flatnonzero((areas == 0) | (areas > MAX_PIXELS))[:1]:
+            for index in np.flatnonzero((areas == 0) | (areas > MAX_PIXELS) | (sizes.max(axis=1) > MAX_SIDE))[:1]:
                 raise InputError(f"{self._where(index)}: {shape_problem(sizes[index])}.")
             self._check_one_of_each(sizes[:, 2])
             self._check_one_of_each(areas.clip(areas.min(), areas.min() + 1))
             return RawLayout(sizes[:1] if (sizes == sizes[0]).all() else sizes, "uint8")
-        options, lengths = self.options, self._spans[:, 1] - self._spans[:, 0]
+        options, lengths = self.options, np.diff(self._images.spans)[:, 0]
         if self.keys.image.kind != "bytes":
             options = replace(options, dtype=self.dtype)
         if options.shape is None and (shape := self._metadata.shape) and np.prod(shape) == lengths[0]:
             options = replace(options, shape=shape)
-        samples = self._image_bytes(self.shards.spread(_SAMPLE_RECORDS))
+        samples = self._images.read(self.shards.spread(_SAMPLE_RECORDS))
         return raw_layout(lengths, sizes, samples, options, self._trained, self._where)
 
     def _output_shape(self) -> tuple[Shape | None, Resize | None]:
@@ -294,12 +216,10 @@ class ImageRecords:
         if self.keys.label is None:
             return None, None
         given = self.options.classes
-        if texts == [b""] or (
-            self.options.trained.label_key and self.keys.label.kind == "int64" and (stored == -1).all()
-        ):
-            raise NoLabels(
-                f"{self.shards.files[0].address}: every label is {'empty' if texts else -1}, meaning unknown."
-            )
+        is_later_data = self.options.trained.label_key is not None
+        if texts == [b""] or (is_later_data and stored.dtype.kind == "i" and (stored == -1).all()):
+            value = "empty" if texts else -1
+            raise NoLabels(f"{self.shards.files[0].address}: every label is {value}, which stands for unknown.")
         if texts:
             self._check_one_of_each(stored)
             return text_labels(stored, texts, given, self._where)

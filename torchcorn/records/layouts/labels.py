@@ -31,12 +31,12 @@ def text_labels(
     numbers: np.ndarray, texts: Sequence[bytes], classes: Sequence[str] | None, where: Callable[[int], str]
 ) -> tuple[np.ndarray, tuple[str, ...]]:
     """Renumber labels that index `texts` so that they index `classes`, by default the texts in sorted order."""
-    names = [text.decode(errors="surrogateescape") for text in texts]
+    names = [text.decode(errors="backslashreplace") for text in texts]
     for number, name in enumerate(names):
-        if not name or re.search("[\0-\x08\x0e-\x1f\udc80-\udcff]", name):
+        if not name or re.search("[\0-\x08\x0e-\x1f]", name):
             raise LayoutError(
                 f"{where(int(np.argmax(numbers == number)))}: its label, {texts[number][:24]!r}, is neither a number "
-                f"nor UTF-8 text. Pass {how_to_pass(label_key='KEY')}; `torchcorn.read_examples` reads any features."
+                f"nor text. Pass {how_to_pass(label_key='KEY')}; `torchcorn.read_examples` reads any features."
             )
     order = tuple(classes or order_classes(names))
     positions = {name: position for position, name in enumerate(order)}

@@ -9,7 +9,8 @@ import numpy as np
 
 from torchcorn.errors import InputError
 from torchcorn.records.layouts.layout import ChannelOrder, Layout
-from torchcorn.records.photos import MAX_PIXELS, Resize
+from torchcorn.records.photos import Resize
+from torchcorn.records.pixels.plain import MAX_PIXELS
 from torchcorn.spelling import option, uses_recipe_keys
 
 CHANNELS = (1, 3, 4)

@@ -40,7 +40,7 @@ class RawLayout:
 def raw_layout(
     lengths: np.ndarray,
     fields: np.ndarray,
-    samples: Sequence[memoryview],
+    samples: Sequence[bytes],
     options: Options,
     trained: Layout,
     where: Callable[[int], str],
@@ -56,15 +56,19 @@ def raw_layout(
         return next((name for name in dtypes if (lengths == math.prod(shape) * np.dtype(name).itemsize).all()), None)
 
     if options.shape and (dtype := filling(options.shape, dtypes)):
-        return RawLayout(np.array([options.shape]), dtype, options.planar, has_sizes)
+        return RawLayout(
+            np.array([options.shape]), dtype, options.planar, has_sizes and not _agrees(options.shape, fields[0])
+        )
     _refuse_wrapped(samples, sample, where)
     if options.shape:
         _refuse_odd_length(lengths, where)
         raise _misfit(where(0), int(lengths[0]), options.shape, dtypes[0] if options.dtype else "uint8")
 
     as_trained = None
-    if trained.shape and (dtype := filling(trained.shape, [known_type or wide_type or "uint8"])):
-        as_trained = RawLayout(np.array([trained.shape]), dtype, trained.planar, has_sizes)
+    if trained.shape and (
+        dtype := filling(trained.shape, [known_type, "uint8"] if known_type else [wide_type or "uint8"])
+    ):
+        as_trained = RawLayout(np.array([trained.shape]), dtype, trained.planar, trained.ignores_size_fields)
     if has_sizes and not (as_trained and trained.ignores_size_fields):
         try:
             return _from_size_fields(lengths, fields, dtypes, known_type, trained.planar, where)
@@ -218,7 +222,7 @@ def _looks_planar(sample: np.ndarray, shape: Shape) -> bool:
     return bool(planar < 0.75 * interleaved and np.abs(np.diff(values)).mean() < 0.9 * beside)
 
 
-def _refuse_wrapped(samples: Sequence[memoryview], sample: np.ndarray, where: Callable[[int], str]) -> None:
+def _refuse_wrapped(samples: Sequence[bytes], sample: np.ndarray, where: Callable[[int], str]) -> None:
     forms = [form for form, start in _WRAPPERS.items() if all(map(start.match, samples))]
     for form in forms or ["base64 text"] * bool(_BASE64.fullmatch(sample.data)):
         raise LayoutError(

@@ -2,11 +2,11 @@
 
 import hashlib
 import os
+import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from glob import escape
 from pathlib import Path
 
 import msgspec
@@ -56,11 +56,14 @@ def refresh(copy: Path, origin: str, version: str | None, write: Callable[[Path]
     with FileLock(copy.with_name(f".{copy.name}.lock")):
         if _is_current(copy, origin, version):  # another process made it while we waited
             return
-        for abandoned in copy.parent.glob(f".{escape(copy.name)}.{'?' * 8}{PARTIAL_SUFFIX}"):
-            abandoned.unlink()
-        with atomic_path(copy) as partial:
+        # A folder of its own: what a killed writer left is then found without listing thousands of other copies.
+        workshop = copy.with_name(f".{copy.name}{PARTIAL_SUFFIX}")
+        shutil.rmtree(workshop, ignore_errors=True)
+        with atomic_path(workshop / "copy", sweep=False) as partial:
             write(partial)
-            _stamp_path(copy).unlink(missing_ok=True)
+        _stamp_path(copy).unlink(missing_ok=True)
+        (workshop / "copy").replace(copy)
+        workshop.rmdir()
         _stamp_path(copy).write_bytes(msgspec.json.encode(_Stamp(origin, version, copy.stat().st_size)))
 
 

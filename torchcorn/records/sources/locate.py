@@ -11,7 +11,14 @@ from torchcorn.errors import InputError, some_of
 from torchcorn.records.layouts.metadata import SPLITS, Metadata, is_metadata, read_metadata
 from torchcorn.records.photos import photo_files, visible_entries
 from torchcorn.records.sources.compression import HEAD_BYTES, starts_like_records
-from torchcorn.records.sources.naming import is_record_name, missing_shards, natural_order, shard_set, split_named
+from torchcorn.records.sources.naming import (
+    is_record_name,
+    missing_shards,
+    natural_order,
+    shard_set,
+    split_named,
+    split_pattern,
+)
 from torchcorn.records.sources.remote import Remote, is_remote
 
 logger = logging.getLogger(__name__)
@@ -95,15 +102,15 @@ def find_files(source: Source, split: str | None = None) -> list[Path]:
 
 def find_groups(source: Source) -> list[Group]:
     """Every record file that `source` holds. Shards named one by one, as a shell does for a glob, form one group."""
-    groups: dict[object, Group] = {}
+    sets: dict[object, list[Group]] = {}
     for group in (group for address in _addresses(source) for group in _groups_at(address)):
         is_one_file = group.split is None and len(group.files) == 1 and not group.remote
-        key = shard_set(group.files[0]) if is_one_file else len(groups)
-        if key in groups:
-            files = tuple(dict.fromkeys(groups[key].files + group.files))
-            group = Group(str(key), files, tuple(missing_shards(files))) if len(files) > 1 else group
-        groups[key] = group
-    return list(groups.values())
+        sets.setdefault(shard_set(group.files[0]) if is_one_file else len(sets), []).append(group)
+    groups = []
+    for key, members in sets.items():
+        files = tuple(dict.fromkeys(path for member in members for path in member.files))
+        groups.append(members[0] if files == members[0].files else Group(str(key), files, tuple(missing_shards(files))))
+    return groups
 
 
 def holds_records(source: Source) -> bool:
@@ -139,10 +146,12 @@ def _is_pattern(address: str) -> bool:
 def _groups_at(address: str) -> list[Group]:
     head: Callable[[Path], bytes] = _head
     remote = folder = None
+    pattern = address
     if is_remote(address):
         remote = Remote(address)
         address, folder, paths, head = remote.address, remote.folder, remote.paths, remote.head
-        if folder is None and not remote.is_pattern:
+        pattern = remote.pattern
+        if folder is None and not pattern:
             return [Group(address, tuple(paths), remote=remote)]
     elif (path := Path(address).expanduser()).is_file():
         return [Group(address, (path,))]
@@ -151,7 +160,8 @@ def _groups_at(address: str) -> list[Group]:
     elif path.exists():
         raise InputError(f"{address} is a pipe or device, which cannot be read in any order. Save it to a file.")
     elif _is_pattern(address):
-        paths = [Path(name) for name in glob.glob(str(path), recursive=True) if Path(name).is_file()]  # noqa: PTH207
+        start, pattern = split_pattern(str(path), os.path.isdir)
+        paths = [Path(name) for name in glob.glob(start + pattern, recursive=True) if Path(name).is_file()]  # noqa: PTH207
     else:
         raise InputError(f"{address}: no such file or folder.")
 
@@ -161,7 +171,7 @@ def _groups_at(address: str) -> list[Group]:
     if folder:
         groups = _folder_groups(address, folder, files, {path.parent for path in paths if is_metadata(path.name)})
     else:  # brackets pick shards on purpose; a plain star means the whole set
-        groups = [Group(address, tuple(files), () if "[" in address else tuple(missing_shards(files)))] if files else []
+        groups = [Group(address, tuple(files), () if "[" in pattern else tuple(missing_shards(files)))] if files else []
     if not groups:
         raise InputError(f"{address}: no TFRecord files there." if paths or folder else f"{address} matches no file.")
     if passed_over := sorted(path.name for path in set(paths) - set(files) if is_record_name(path.name) is None):

@@ -1,7 +1,8 @@
 """What file names tell: whether a file holds records, its split, and which shards of its set are absent."""
 
+import glob
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 _RECORD_SUFFIX = re.compile(r"\.(tf_?records?|records?|tfrecs?|tfr)([-._]|$)", re.I)
@@ -24,6 +25,14 @@ def is_record_name(name: str) -> bool | None:
     if _OTHER_FILE.search(name):
         return False
     return True if _RECORD_SUFFIX.search(name) or _SHARD.fullmatch(name) else None
+
+
+def split_pattern(pattern: str, exists: Callable[[str], bool]) -> tuple[str, str]:
+    """The start of a glob that names something as it stands, such as `set[1]/`, escaped; and the rest."""
+    for end in reversed([match.start() for match in re.finditer(r"[/\\]|\Z", pattern)]):
+        if glob.has_magic(pattern[:end]) and exists(pattern[:end]):
+            return glob.escape(pattern[:end]), pattern[end:]
+    return "", pattern
 
 
 def split_named(names: Iterable[str]) -> str | None:

@@ -9,18 +9,23 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 from torchcorn.errors import InputError
 from torchcorn.records.layouts.metadata import USUAL_METADATA_NAMES, is_metadata
 from torchcorn.records.sources.cache import cache_folder, digest, refresh
 from torchcorn.records.sources.compression import HEAD_BYTES
+from torchcorn.records.sources.naming import split_pattern
 
 logger = logging.getLogger(__name__)
 
 _PARALLEL_DOWNLOADS = 8
 # What the stores call the value that changes with an object's content, best first.
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "Last-Modified", "created")
+# The parts of a query that grant access. They change with each signing, and do not say which object is meant.
+_SIGNING = re.compile(
+    r"(x-amz-.*?|x-goog-.*?|awsaccesskeyid|googleaccessid|key-pair-id|policy|expires|sig(nature)?)=", re.I
+)
 
 
 def is_remote(source: object) -> bool:
@@ -38,12 +43,14 @@ class Remote:
             self._store, key = url_to_fs(address)
             self._store.invalidate_cache()
             store = f"{self._store.protocol} {self._store.storage_options} {address.partition('::')[2]}"
-            self._mirror = cache_folder() / "remote" / digest(store)
-            is_web = key.startswith(("http://", "https://"))
-            self.is_pattern = re.search(r"[*\[]" if is_web else r"[*?\[]", _without_secrets(key)) is not None
+            self._variant = _variant(key)
+            self._mirror = cache_folder() / "remote" / digest(store + self._variant)
             self.folder: Path | None = None
-            if self.is_pattern:
-                listing = self._store.glob(key, detail=True)
+            is_web = key.startswith(("http://", "https://"))
+            start, rest = ("", key) if is_web else split_pattern(key, self._store.exists)
+            self.pattern = rest if re.search(r"[*\[]" if is_web else r"[*?\[]", _without_secrets(rest)) else ""
+            if self.pattern:
+                listing = self._store.glob(start + rest, detail=True)
             elif (entry := self._store.info(key))["type"] == "directory":
                 self.folder = self._local(key)
                 listing = self._store.find(key, detail=True)
@@ -98,14 +105,18 @@ class Remote:
 
     def _fetch_metadata(self) -> None:
         for folder in {path.parent for path in self._objects}:
-            for path in folder.glob("[!.]*"):
+            for path in folder.glob("[!.]*") if self.folder else map(folder.joinpath, USUAL_METADATA_NAMES):
                 if is_metadata(path.name) and path not in self._objects:
                     path.unlink(missing_ok=True)
         self.fetch([path for path in self._objects if is_metadata(path.name)])
 
     def _local(self, key: str) -> Path:
         # A key may hold anything, so each part is escaped to one harmless file name.
-        parts = [quote(part, safe=" =+,") for part in _without_secrets(key).split("/") if part]
+        parts = [
+            quote(part, safe=" =+,", errors="surrogateescape") for part in _without_secrets(key).split("/") if part
+        ]
+        if _variant(key) not in ("", self._variant) and "?" in key:  # a page that lists links such as get?id=1
+            parts[-1] = f"{digest(_variant(key))} {parts[-1]}"
         return self._mirror.joinpath(*(part.replace(".", "%2E") if not part.strip(". ") else part for part in parts))
 
     def _name(self, key: str) -> str:
@@ -114,6 +125,14 @@ class Remote:
 
 def _version(entry: dict[str, Any]) -> str | None:
     return next((f"{entry[key]} {entry['size']}" for key in _VERSION_KEYS if entry.get(key)), None)
+
+
+def _variant(key: str) -> str:
+    """What tells web addresses with one path apart: the user's name, and the query without its signature."""
+    if not key.startswith(("http://", "https://")):
+        return ""
+    address = urlsplit(key)
+    return (address.username or "") + "&".join(part for part in address.query.split("&") if not _SIGNING.match(part))
 
 
 def _without_query(text: str) -> str:

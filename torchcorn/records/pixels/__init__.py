@@ -1,0 +1,1 @@
+"""Decoders and resizing, for `records.photos`."""
