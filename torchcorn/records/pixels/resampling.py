@@ -66,6 +66,6 @@ def _agrees_with_pillow(resize: Callable[..., np.ndarray]) -> bool:
     """Pillow's versions differ in which axis they take first, and a photo's pixels must not depend on its turn."""
     noise = np.random.default_rng(0).integers(0, 256, (45, 30, 3), np.uint8)
     return all(
-        np.array_equal(resize(noise, size, (0, 0, 30, 45)), as_image(noise).resize(size))
+        np.array_equal(resize(noise, size, (0, 0, 30, 45)), as_array(as_image(noise).resize(size)))
         for size in [(9, 9), (20, 25), (20, 24), (40, 50)]
     )
