@@ -14,7 +14,7 @@ from torchcorn.errors import InputError
 from torchcorn.packing.entries import Entry, refuse_or_skip
 from torchcorn.records.layouts.manifest import Encoding
 from torchcorn.records.parallel import map_sharing_slow_work
-from torchcorn.records.photos import Resize, load_photo, resize_pixels
+from torchcorn.records.photos import Resize, load_photo, read_photo, resize_pixels
 from torchcorn.terminal import progress
 
 _SAVE_OPTIONS = {"jpeg": {"quality": 95, "subsampling": 0}, "png": {"compress_level": 3}}
@@ -44,12 +44,15 @@ def write_spool(
     def convert(entry: Entry) -> tuple[bytes, bytes, int, bool] | str:
         image = entry.image
         try:
-            pixels = resize_pixels(image, resize) if isinstance(image, np.ndarray) else load_photo(image, resize)
+            if isinstance(image, np.ndarray):
+                source, pixels = image.tobytes(), resize_pixels(image, resize)
+            else:
+                source = read_photo(image)
+                pixels = load_photo(source, resize, name=image)
         except InputError as error:
             return str(error)
         raw = pixels.tobytes()
         data = raw if encoding == "raw" else _encode(pixels, encoding)
-        source = image.tobytes() if isinstance(image, np.ndarray) else image.read_bytes()
         source_digest = int.from_bytes(hashlib.sha256(source).digest()[:8], "little")
         return data, hashlib.sha256(raw).digest()[:16], source_digest, bool(trained and trained(pixels, source_digest))
 
