@@ -49,9 +49,8 @@ def test_a_missing_shard_is_named(saved, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["", "model", "model.meta"])
-def test_the_format_before_bundles_is_named(saved, name):
-    with pytest.raises(InputError, match=r"before TensorFlow 0\.12"):
-        find_prefix(saved / "single_file" / name)
+def test_the_format_before_bundles_is_found(saved, name):
+    assert find_prefix(saved / "single_file" / name) == saved / "single_file" / "model"
 
 
 @pytest.mark.parametrize("ending", [".index", ".data-00000-of-00001"])

@@ -1,7 +1,8 @@
 """A Saver checkpoint's tensors: PREFIX.index lists them, and PREFIX.data-*-of-* hold their bytes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from torchcorn.errors import InputError
 from torchcorn.records.format.checksum import masked_crc32c
 from torchcorn.tf_files.contents import first_bytes
 from torchcorn.tf_files.messages import dimensions, message_class
-from torchcorn.tf_files.table import decode_table, encode_table
+from torchcorn.tf_files.table import decode_table, encode_table, varints
 from torchcorn.tf_files.tensors import BFLOAT16, DTYPES, MAX_RANK, Damaged, checked_shape, joined, widened
 from torchcorn.tf_files.tensors import Tensors as Tensors
 
@@ -32,6 +33,31 @@ def data_file(prefix: Path, shard: int = 0, shards: int = 1) -> Path:
 
 def read_bundle(prefix: Path) -> Tensors:
     """Every numeric tensor, each checked against its checksum."""
+    with _index(prefix) as (shards, entries):
+        return {
+            key.decode(errors="replace"): _tensor(prefix, shards, key, entries)
+            for key, entry in entries.items()
+            if not key.startswith(_SLICE_MARK) and entry.dtype in DTYPES
+        }
+
+
+def read_text_entry(prefix: Path, name: str) -> bytes:
+    """A scalar string, which is stored as its length, a checksum of that, and its bytes. Empty if there is none."""
+    if not part_of(prefix, ".index").is_file():
+        return b""
+    with _index(prefix) as (shards, entries):
+        if (entry := entries.get(name.encode())) is None or entry.slices:
+            return b""
+        content = _bytes_of(data_file(prefix, entry.shard_id, shards), entry)
+        (size,), start = varints(bytes(content[:10]), 0, 1)
+        if masked_crc32c((size % 2**32).to_bytes(4, "little") + content[start:]) != entry.crc32c:
+            raise Damaged(f"checksum mismatch in {name}")
+        return bytes(content[start + 4 :])
+
+
+@contextmanager
+def _index(prefix: Path) -> Iterator[tuple[int, dict[bytes, Any]]]:
+    """The number of shards and each key's entry. Damage that is found meanwhile is put down to the index."""
     index = part_of(prefix, ".index")
     if index.stat().st_size > MAX_INDEX_BYTES:
         raise InputError(f"{index} is over {MAX_INDEX_BYTES // 2**20} MiB, too large for a checkpoint index.")
@@ -45,11 +71,7 @@ def read_bundle(prefix: Path) -> Tensors:
             raise InputError(f"{index} is big-endian or in a newer format than this torchcorn reads.")
         entries = {key: message_class("BundleEntry").FromString(value) for key, value in table.items()}
         _check_sizes(prefix, header.num_shards, list(entries.values()))
-        return {
-            key.decode(errors="replace"): _tensor(prefix, header.num_shards, key, entries)
-            for key, entry in entries.items()
-            if not key.startswith(_SLICE_MARK) and entry.dtype in DTYPES
-        }
+        yield header.num_shards, entries
     except (Damaged, DecodeError) as error:
         raise InputError(f"{index} is damaged: {error}. Copy it again, or use an earlier checkpoint.") from error
 
@@ -106,16 +128,22 @@ def _stored(prefix: Path, shards: int, name: str, entry: Any) -> np.ndarray:
     shape, dtype = checked_shape(dimensions(entry.shape), name), DTYPES.get(entry.dtype)
     if dtype is None or math.prod(shape) * dtype.itemsize != entry.size:
         raise Damaged(f"the size of {name} does not fit its shape")
-    path, content = data_file(prefix, entry.shard_id, shards), bytearray(entry.size)
-    with path.open("rb") as file:
-        file.seek(entry.offset)
-        file.readinto(content)
+    path = data_file(prefix, entry.shard_id, shards)
+    content = _bytes_of(path, entry)
     if masked_crc32c(content) != entry.crc32c:
         raise InputError(
             f"{path}, tensor {name} (byte {entry.offset:,}): checksum mismatch. "
             "Copy the checkpoint again, or use an earlier one."
         )
     return widened(np.frombuffer(content, dtype), entry.dtype).reshape(shape)
+
+
+def _bytes_of(path: Path, entry: Any) -> bytearray:
+    content = bytearray(entry.size)
+    with path.open("rb") as file:
+        file.seek(entry.offset)
+        file.readinto(content)
+    return content
 
 
 def _slice_key(name: bytes, piece: Any) -> bytes:

@@ -1,7 +1,9 @@
 """Reading a model's files: what each holds, by its first bytes, and the message for one that is damaged."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,50 @@ from google.protobuf.message import DecodeError
 from torchcorn.errors import InputError
 from torchcorn.tf_files.messages import message_class
 from torchcorn.tf_files.tensors import Damaged
+from torchcorn.tf_files.text_graph import binary_graph
 
 MAX_FILE_BYTES = 2**31  # Protobuf's own limit.
 _LFS_POINTER = b"version https://git-lfs"
+
+# A field's tag, then its length. A GraphDef opens with a node, whose first two fields are its name and its operation.
+_LENGTH = rb"[\x80-\xff]{0,4}[\x00-\x7f]"
+_GRAPH = re.compile(rb"\n%b\n[\x01-\x7f][A-Za-z0-9._]" % _LENGTH)
+_META_GRAPH = re.compile(rb"\n%b(\x12|\n\x00)|\x12%b\n" % (_LENGTH, _LENGTH))
+_TEXT_GRAPH = re.compile(rb"(\s|#.*\n)*node\s*:?\s*\{")
+_FOREIGN = {
+    rb".{4}TFL3": "a TensorFlow Lite model. Import the model that it was converted from",
+    rb"\x08[\x02-\x0f]\x12": "an ONNX model. Import the model that it was converted from",
+    rb'.{8}\{"': "a safetensors file. A torchcorn model needs no import",
+    rb"\x80[\x02-\x05]": "a Python pickle, which is never opened. Save the model with model.save",
+    rb"\x1f\x8b|BZh|\xfd7zXZ|7z\xbc\xaf|Rar!|.{257}ustar": "an archive. Unpack it first",
+    rb"(?i:\s*<(!doctype|html))": "a web page, not the model that it may have linked to. Download the file itself",
+    rb"\s*\{": "JSON, which holds no weights. Import a file that model.save wrote",
+    rb"\Z": "empty. Copy it again",
+}
+
+
+class Content(Enum):
+    HDF5 = auto()
+    ZIP = auto()
+    SAVED_MODEL = auto()
+    META_GRAPH = auto()
+    GRAPH = auto()
+
+
+def content_of(path: Path) -> Content:
+    head = first_bytes(path)
+    starts = {b"\x89HDF\r\n": Content.HDF5, b"PK": Content.ZIP, b"\x08\x01\x12": Content.SAVED_MODEL}
+    for start, content in starts.items():
+        if head.startswith(start):
+            return content
+    if _GRAPH.match(head) or _TEXT_GRAPH.match(head):
+        return Content.GRAPH
+    if _META_GRAPH.match(head):
+        return Content.META_GRAPH
+    for pattern, what in _FOREIGN.items():
+        if re.match(pattern, head, re.DOTALL):
+            raise InputError(f"{path} is {what}.")
+    raise InputError(f"{path} is not a TensorFlow checkpoint, SavedModel, frozen graph or Keras file.")
 
 
 def first_bytes(path: Path) -> bytes:
@@ -34,7 +77,8 @@ def whole_file(path: Path) -> bytes:
 
 def read_message(path: Path, name: str) -> Any:
     with naming(path):
-        return message_class(name).FromString(whole_file(path))
+        content = whole_file(path)
+        return message_class(name).FromString(binary_graph(content) if _TEXT_GRAPH.match(content[:512]) else content)
 
 
 @contextmanager

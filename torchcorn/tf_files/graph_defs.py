@@ -53,10 +53,13 @@ class GraphReader:
     def listings(self) -> list[Listing]:
         return [self._listing(node, reference) for node in self.graph_def.node]
 
-    def graph(self, listings: Iterable[Listing]) -> Graph:
+    def inlined(self, listings: Iterable[Listing]) -> list[Listing]:
         flat: list[Listing] = []
         for listing in listings:
             self._add(flat, listing, 0)
+        return flat
+
+    def linked(self, flat: Sequence[Listing]) -> Graph:
         return link(flat, self.body)
 
     def _body(self, name: str) -> Body | None:
@@ -64,7 +67,9 @@ class GraphReader:
             return None
         function = self._function(name)
         arguments = [Listing(name, "_Arg", attributes={"dtype": dtype}) for name, dtype in function.arguments.items()]
-        graph = self.graph([*arguments, *function.listings, Listing("_results", "IdentityN", function.results)])
+        graph = self.linked(
+            self.inlined([*arguments, *function.listings, Listing("_results", "IdentityN", function.results)])
+        )
         results: list[Wire] = [graph.wires["_results", port] for port in range(len(function.results))]
         return Body(graph, graph.nodes[: len(arguments)], tuple(results))
 

@@ -1,5 +1,6 @@
 """From whatever names a TensorFlow checkpoint to its prefix, and the `checkpoint` file that names the newest."""
 
+import glob
 import logging
 import os
 import re
@@ -9,7 +10,7 @@ from google.protobuf import text_encoding
 
 from torchcorn.errors import InputError
 from torchcorn.tf_files.bundle import part_of
-from torchcorn.tf_files.table import MAGIC
+from torchcorn.tf_files.single_file import SHARD_ENDING, is_table, table_files
 
 logger = logging.getLogger(__name__)
 
@@ -22,14 +23,39 @@ _MOST_LISTED = 10
 def find_prefix(source: str | os.PathLike[str]) -> Path:
     """Take a folder, its `checkpoint` file, a prefix, or any file of a checkpoint."""
     path = Path(source).absolute()
-    if path.name and part_of(path, ".index").is_file():
+    if _exists(path):
         return path
     if path.is_dir() or (path.name == STATE_FILE and path.is_file()):
         return _newest_in(path if path.is_dir() else path.parent)
-    prefix = path.parent / _ENDING.sub("", path.name)
-    if not part_of(prefix, ".index").is_file():
+    if not _exists(prefix := _prefix_of(path)):
         raise _no_index(prefix)
     return prefix
+
+
+def names_checkpoint(path: Path) -> bool:
+    """Whether this is a checkpoint's prefix or one of its files. A .meta file that stands alone is not."""
+    if path.is_dir():
+        return _exists(path)
+    if path.suffix == ".meta":
+        return _exists(prefix := _prefix_of(path)) or any(path.parent.glob(f"{glob.escape(prefix.name)}.data-*"))
+    return path.name == STATE_FILE or _ENDING.search(path.name) is not None or _exists(_prefix_of(path))
+
+
+def holds_checkpoints(folder: Path) -> bool:
+    return bool(_prefixes_in(folder))
+
+
+def _exists(prefix: Path) -> bool:
+    return bool(prefix.name) and (part_of(prefix, ".index").is_file() or bool(table_files(prefix)))
+
+
+def _prefix_of(path: Path) -> Path:
+    return path.parent / (_ENDING.sub("", path.name) if _ENDING.search(path.name) else SHARD_ENDING.sub("", path.name))
+
+
+def _prefixes_in(folder: Path) -> list[Path]:
+    paths = (path for path in folder.iterdir() if not path.name.startswith("."))
+    return sorted({_prefix_of(path) for path in paths if path.suffix == ".index" or is_table(path)})
 
 
 def state_text(prefix: Path) -> str:
@@ -44,7 +70,7 @@ def step_in_name(prefix: Path) -> int | None:
 
 
 def _newest_in(folder: Path) -> Path:
-    prefixes = sorted(path.with_suffix("") for path in folder.glob("*.index") if not path.name.startswith("."))
+    prefixes = _prefixes_in(folder)
     named = _named_newest(folder)
     if named in prefixes:
         return folder / named.name
@@ -57,7 +83,7 @@ def _newest_in(folder: Path) -> Path:
             raise _no_index(path)
         inner = sorted(path.parent for path in folder.glob("*/*.index"))
         hint = f" Did you mean {inner[0]}?" if inner else ""
-        raise InputError(f"{folder} holds no TensorFlow checkpoint: it has no .index file.{hint}")
+        raise InputError(f"{folder} holds no TensorFlow checkpoint, SavedModel, frozen graph or Keras file.{hint}")
     stems = {prefix.name.rpartition("-")[0] if step_in_name(prefix) is not None else prefix.name for prefix in prefixes}
     if len(stems) > 1:
         names = ", ".join(prefix.name for prefix in prefixes[:_MOST_LISTED])
@@ -84,12 +110,6 @@ def _named_newest(folder: Path) -> Path | None:
 
 def _no_index(prefix: Path) -> InputError:
     siblings = [path for path in prefix.parent.glob("*") if path.name.startswith(prefix.name) and path.is_file()]
-    for path in siblings:
-        if re.fullmatch(r"(-\d{5}-of-\d{5})?", path.name.removeprefix(prefix.name)) and _is_table(path):
-            return InputError(
-                f"{path} is in the single-file format from before TensorFlow 0.12 (SaverDef.V1). "
-                "Restore it in TensorFlow and save it with tf.train.Saver(write_version=2), then import that."
-            )
     if prefix.is_file():
         hint = " It is a torchcorn model, which needs no import." if prefix.suffix in (".safetensors", ".pt") else ""
         return InputError(f"{prefix} is not part of a TensorFlow 1 checkpoint (.index, .data and .meta files).{hint}")
@@ -98,9 +118,3 @@ def _no_index(prefix: Path) -> InputError:
     indexes = [path.stem for path in sorted(siblings) if path.suffix == ".index"]
     hint = f" Beside it are: {', '.join(indexes[:_MOST_LISTED])}." if indexes else ""
     return InputError(f"{prefix} does not exist, and neither does {prefix.name}.index.{hint}")
-
-
-def _is_table(path: Path) -> bool:
-    with path.open("rb") as file:
-        file.seek(max(path.stat().st_size - len(MAGIC), 0))
-        return file.read() == MAGIC

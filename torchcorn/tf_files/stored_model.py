@@ -22,4 +22,5 @@ class StoredModel:
     step: int | None = None  # From a checkpoint's name.
     compiled: Mapping[str, Any] | None = None  # What Keras's `compile` was given, as Keras wrote it.
     frozen: frozenset[str] = frozenset()  # Variables that Keras does not train.
+    notes: tuple[str, ...] = ()  # What the file says of training or precision that the graph does not hold.
     keys: Mapping[str, str] = field(default_factory=dict, repr=False)  # The checkpoint's key for each variable node.

@@ -1,0 +1,59 @@
+"""What Keras 2 notes beside a SavedModel, whose serving graph has lost dropout's rate and batch norm's momentum."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torchcorn.tf_files.contents import naming, read_message
+from torchcorn.tf_files.keras.containers import parsed
+from torchcorn.tf_files.keras.layer_ops import TRAINING_ONLY
+from torchcorn.tf_files.nodes import Listing
+
+_METADATA_FILE = "keras_metadata.pb"
+
+
+@dataclass(frozen=True)
+class KerasNotes:
+    layers: dict[str, tuple[str, dict[str, Any]] | None] = field(default_factory=dict)  # None where two share a name.
+    compiled: dict[str, Any] | None = None
+
+    def mark(self, listings: list[Listing]) -> None:
+        """None of this changes a prediction."""
+        for listing in listings if self.layers else ():
+            if listing.op != "Identity" and not listing.op.startswith("FusedBatchNorm"):
+                continue
+            *scopes, own = listing.name.split("/")
+            names = ("/".join(scopes[-count:]) for count in (3, 2, 1))  # A layer's name may hold slashes.
+            kind, config = next((layer for name in names if (layer := self.layers.get(name))), ("", {}))
+            rate, momentum = config.get("rate"), config.get("momentum")
+            if listing.op != "Identity" and isinstance(momentum, float):
+                listing.attributes = listing.attributes | {"momentum": momentum}
+            elif own != "Identity" or len(listing.inputs) != 1:
+                continue
+            elif kind in ("Dropout", "SpatialDropout2D") and isinstance(rate, float) and not config.get("noise_shape"):
+                listing.op, listing.attributes = "Dropout", {"rate": rate, "spatial": kind != "Dropout"}
+
+    @property
+    def lost(self) -> tuple[str, ...]:
+        """The layers that only training runs, and that the serving graph has no place for."""
+        return tuple(
+            f"the {layer[0]} layer {name}, which only training runs"
+            for name, layer in self.layers.items()
+            if layer and (layer[0] in TRAINING_ONLY or (layer[0] == "Dropout" and layer[1].get("noise_shape")))
+        )
+
+
+def read_keras_notes(folder: Path, objects: Any) -> KerasNotes:
+    """Before TensorFlow 2.5, they are in the object graph."""
+    texts = [node.user.metadata for node in objects.nodes if node.user.metadata]
+    if (path := folder / _METADATA_FILE).is_file():
+        texts = [node.metadata for node in read_message(path, "KerasObjects").nodes]
+    with naming(path if path.is_file() else folder):
+        entries = [parsed(text) for text in texts]
+    layers: dict[str, tuple[str, dict[str, Any]] | None] = {}
+    for entry in entries:
+        if isinstance(config := entry.get("config"), dict):
+            name = str(entry.get("name"))
+            layers[name] = None if name in layers else (str(entry.get("class_name")), config)
+    compiled = entries[0].get("training_config") if entries else None
+    return KerasNotes(layers, compiled if isinstance(compiled, dict) else None)

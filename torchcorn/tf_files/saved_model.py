@@ -1,0 +1,122 @@
+"""A SavedModel of TensorFlow 1 or 2: its serving graph, its variables, and what Keras noted beside them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torchcorn.errors import InputError, some_of
+from torchcorn.tf_files.bundle import part_of, read_bundle, read_text_entry
+from torchcorn.tf_files.contents import naming, read_message
+from torchcorn.tf_files.graph_defs import GraphReader
+from torchcorn.tf_files.keras.annotations import KerasNotes, read_keras_notes
+from torchcorn.tf_files.messages import dimensions, message_class
+from torchcorn.tf_files.nodes import Graph, Listing, Wire
+from torchcorn.tf_files.restoring import restored
+from torchcorn.tf_files.stored_model import StoredModel
+from torchcorn.tf_files.tensors import Damaged, type_name
+
+GRAPH_FILE = "saved_model.pb"
+DEFAULT_SIGNATURE = "serving_default"
+_OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
+
+
+def read_saved_model(file: Path) -> StoredModel:
+    folder, meta = file.parent, serving_graph(file)
+    prefix = folder / "variables" / "variables"
+    saved = read_bundle(prefix) if part_of(prefix, ".index").is_file() else {}
+    with naming(file):
+        reader = GraphReader(meta.graph)
+        listings = reader.listings()
+        inputs, outputs = _signature(meta)
+        object_keys: dict[str, str] = {}
+        if not outputs and meta.objects.nodes:
+            inputs, outputs = _call_of_root(meta.objects, reader, listings, object_keys, prefix)
+        flat = reader.inlined(listings)
+        notes = read_keras_notes(folder, meta.objects) if meta.objects.nodes else KerasNotes()
+        notes.mark(flat)
+        graph = reader.linked(flat)
+        tensors, keys = restored(graph, saved, meta.saver.restore_op_name)
+        keys |= {name: key for name, key in object_keys.items() if key in saved}
+        tensors |= {name: saved[keys[name]] for name in object_keys if name in keys}
+        if not saved and any(node.is_variable for node in graph.nodes):
+            raise InputError(f"{prefix}.index is missing. A SavedModel needs its variables folder beside {file.name}.")
+        ends = [tuple(_wires(graph, names)) for names in (inputs, outputs)]
+    return StoredModel(
+        folder, "SavedModel", graph, tensors, ends[0], ends[1], compiled=notes.compiled, notes=notes.lost, keys=keys
+    )
+
+
+def serving_graph(file: Path) -> Any:
+    metas = read_message(file, "SavedModel").meta_graphs
+    if not metas or not all(meta.graph.node for meta in metas):
+        raise InputError(f"{file} is cut short, or is no SavedModel. Copy it again.")
+    return min(metas, key=lambda meta: ("serve" not in meta.info.tags, len(meta.info.tags)))
+
+
+def _signature(meta: Any) -> tuple[list[str], list[str]]:
+    """The names of the inputs and outputs. Where several signatures differ, none is taken for the user."""
+    keys = [key for key in sorted(meta.signatures) if not key.startswith("__")]
+    signatures = [meta.signatures[key] for key in ([DEFAULT_SIGNATURE] if DEFAULT_SIGNATURE in keys else keys)]
+    inputs = [tensor.name for signature in signatures for _, tensor in sorted(signature.inputs.items())]
+    outputs = [tensor.name for signature in signatures for _, tensor in sorted(signature.outputs.items())]
+    return list(dict.fromkeys(filter(None, inputs))), list(dict.fromkeys(filter(None, outputs)))
+
+
+def _wires(graph: Graph, names: list[str]) -> Iterator[Wire]:
+    for name in names:
+        if (wire := graph.find(name)) is None:
+            raise Damaged(f"its signature names {name}, which it does not hold")
+        yield wire
+
+
+def _call_of_root(
+    objects: Any, reader: GraphReader, listings: list[Listing], keys: dict[str, str], prefix: Path
+) -> tuple[list[str], list[str]]:
+    """With no signature, add a call of the saved object's own function on a placeholder, as `model(images)` is."""
+    nodes = objects.nodes
+    functions = {child.name: nodes[child.node] for child in nodes[0].children if 0 <= child.node < len(nodes)}
+    functions = {name: node for name, node in functions.items() if node.function.names}
+    chosen = [functions["__call__"]] if "__call__" in functions else list(functions.values())
+    traces = [name for node in chosen for name in node.function.names if _image_of(objects.traces[name].arguments)]
+    if len(chosen) != 1 or not traces or traces[0] not in reader.library:
+        held = f" Its functions are {some_of(sorted(functions))}." if functions else ""
+        raise InputError(
+            f"{prefix.parents[1]} has no signature, and no one function from an image to a result.{held} "
+            "Save it again with tf.saved_model.save(model, FOLDER, signatures=FUNCTION)."
+        )
+    trace = objects.traces[traces[0]]
+    spec = _image_of(trace.arguments)
+    shape = None if spec.shape.unknown_rank else dimensions(spec.shape)
+    listings.append(Listing("call_input", "Placeholder", (), {"dtype": type_name(spec.dtype), "shape": shape}))
+    tracked = message_class("TrackedObjects").FromString(read_text_entry(prefix, _OBJECT_GRAPH)).nodes
+    passed = ["call_input"]
+    for number in trace.bound_inputs:
+        if (
+            not 0
+            <= number
+            < min(len(nodes), len(tracked) if nodes[number % len(nodes)].HasField("variable") else len(nodes))
+        ):
+            raise Damaged("a function captures an object that it does not hold")
+        captured, name = nodes[number], f"captured_{number}"
+        if captured.HasField("constant"):
+            name = captured.constant.name
+        elif name not in passed and captured.HasField("variable"):
+            listings.append(Listing(name, "VarHandleOp", (), {"shape": dimensions(captured.variable.shape)}))
+            keys[name] = next((stored.key for stored in tracked[number].attributes), "")
+        elif name not in passed:
+            listings.append(Listing(name, "Resource", obstacle="is a table or an asset, which cannot be imported"))
+        passed.append(name)
+    listings.append(Listing("call", "StatefulPartitionedCall", [(name, 0) for name in passed], {"f": traces[0]}))
+    return ["call_input"], [f"call:{port}" for port in range(len(reader.library[traces[0]].signature.results))]
+
+
+def _image_of(arguments: Any) -> Any:
+    """A trace's one tensor argument, unless it has others or a flag such as `training` is set."""
+    specs, pending = [], [arguments]
+    while pending:
+        item = pending.pop()
+        if item.flag:
+            return None
+        specs += [item.spec] if item.HasField("spec") else []
+        pending += [*item.list.values, *item.tuple.values, *item.dict.fields.values()]
+    return specs[0] if len(specs) == 1 else None
