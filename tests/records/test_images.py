@@ -149,6 +149,8 @@ def test_rgba_and_uint16_ask_and_can_be_given(read):
 def test_channels_stored_one_after_another(read):
     images = smooth(4, (32, 32, 3))
     read(raw_records(images))
+    stripes = np.broadcast_to(pictures(4, (32, 1, 1)), images.shape)
+    assert np.array_equal(everything(read(raw_records(stripes))), stripes)
     planes = raw_records(images.transpose(0, 3, 1, 2))
     with pytest.raises(InputError, match=re.escape("shape=(3, 32, 32)")):
         read(planes)

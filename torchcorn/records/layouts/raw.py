@@ -46,7 +46,7 @@ def raw_layout(
     where: Callable[[int], str],
 ) -> RawLayout:
     """Decide from each record's length in bytes, its size fields (zero where it has none), and a few images."""
-    sample = np.frombuffer(b"".join(image[: 2**16] for image in samples), np.uint8)
+    sample = np.frombuffer(b"".join(image[: 3 * 2**15] for image in samples), np.uint8)
     wide_type = None if options.dtype or (lengths % 4).any() else _plainly_wider_type(sample)
     known_type = options.dtype or (trained.dtype if trained.dtype != "uint8" else None)
     dtypes = [options.dtype] if options.dtype else [name for name in (known_type, wide_type, "uint8") if name]
@@ -214,12 +214,14 @@ def _looks_opaque(sample: np.ndarray) -> bool:
 
 
 def _looks_planar(sample: np.ndarray, shape: Shape) -> bool:
-    """The byte below a pixel is most like it. That is one width further in planes, and three when interleaved."""
+    """In planes, the bytes most like a pixel lie one step and one width on, and no pattern repeats every three."""
     if shape[2] != 3 or shape[1] < 16:
         return False
     values = sample.astype(np.int16)
-    planar, interleaved, beside = (np.abs(values[lag:] - values[:-lag]).mean() for lag in (shape[1], 3 * shape[1], 3))
-    return bool(planar < 0.75 * interleaved and np.abs(np.diff(values)).mean() < 0.9 * beside)
+    beside, below, rgb_beside, rgb_below = (np.abs(values[n:] - values[:-n]) for n in (1, shape[1], 3, 3 * shape[1]))
+    thirds = [beside[start::3].mean() for start in range(3)]
+    is_nearer = below.mean() < 0.75 * rgb_below.mean() and beside.mean() < 0.9 * rgb_beside.mean()
+    return bool(is_nearer and max(thirds) < 2 * min(thirds))
 
 
 def _refuse_wrapped(samples: Sequence[bytes], sample: np.ndarray, where: Callable[[int], str]) -> None:

@@ -175,7 +175,7 @@ def _groups_at(address: str) -> list[Group]:
     if not groups:
         raise InputError(f"{address}: no TFRecord files there." if paths or folder else f"{address} matches no file.")
     if passed_over := sorted(path.name for path in set(paths) - set(files) if is_record_name(path.name) is None):
-        logger.info("%s: passing over %s, which hold no records.", address, some_of(passed_over))
+        logger.warning("%s: passing over %s, which hold no records.", address, some_of(passed_over))
     return [replace(group, remote=remote) for group in groups]
 
 
@@ -226,7 +226,7 @@ def _one_set(groups: list[Group]) -> list[Group]:
     if subfolders[0] and len(subfolders) > 1:
         raise InputError(f"{groups[0].source} holds several sets of records. Name one: {some_of(subfolders)}.")
     if unused := [path.name for group in groups if group.split == "other" for path in group.files]:
-        logger.info("%s: %s belong to no split, and are left out.", groups[0].source, some_of(unused))
+        logger.warning("%s: %s belong to no split, and are left out.", groups[0].source, some_of(unused))
     return [group for group in groups if group.subfolder == subfolders[0]]
 
 
