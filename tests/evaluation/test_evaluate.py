@@ -8,7 +8,8 @@ import pytest
 import torchcorn
 from tests.helpers import TINY, make_photos
 from torchcorn.evaluation.evaluate import watch
-from torchcorn.evaluation.scores import score, wilson_interval
+from torchcorn.evaluation.intervals import wilson_interval
+from torchcorn.evaluation.scores import score
 from torchcorn.records.photos import Resize
 from torchcorn.runs.card import ModelCard
 
@@ -60,7 +61,8 @@ def test_classes_are_matched_by_name_by_number_or_refused(colour_run, tmp_path, 
     assert "by number" not in caplog.text
 
     bare = shutil.copy(tmp_path / "shuffled" / "test.tfrecords", tmp_path)
-    assert torchcorn.evaluate(colour_run, bare)["accuracy"] == 0
+    with pytest.raises(torchcorn.InputError, match="far better in the order red, blue, green"):
+        torchcorn.evaluate(colour_run, bare)
     assert "matched by number" in caplog.text
     assert torchcorn.evaluate(colour_run, bare, overrides=["data.classes=[red,blue,green]"])["accuracy"] == 1
 

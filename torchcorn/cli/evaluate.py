@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from torchcorn.cli.options import data_option, device_option, set_option, weights_option
+from torchcorn.cli.options import data_option, device_option, module_option, set_option, weights_option
 from torchcorn.cli.output import json_option, print_json, print_line, print_table
 
 _MAX_MATRIX_CLASSES = 30
@@ -13,25 +13,21 @@ _MAX_MATRIX_CLASSES = 30
 @data_option
 @weights_option
 @click.option("--watch", is_flag=True, help="Score each new checkpoint, one line each, until the run's last step.")
+@click.option("--include-training", is_flag=True, help="Leave nothing out, and call the score a training score.")
+@module_option
 @set_option
 @device_option
 @json_option
-def command(
-    run: str, data: str, weights: str, watch: bool, overrides: tuple[str, ...], device: str, as_json: bool
-) -> None:
-    """Score RUN, a run folder, checkpoint or export, on the test split of DATA.
+def command(run: str, data: str, watch: bool, as_json: bool, **options: Any) -> None:
+    """Score RUN, a run folder, checkpoint or export, on the test split of DATA, or on all of it if it has none.
 
-    Records without splits are scored whole; so are photos, less any that the model was trained on.
+    Images and samples that the model was trained on are left out.
     --set takes data.* keys, for data laid out differently from the training data.
     """
     from torchcorn.evaluation import evaluate
     from torchcorn.evaluation.scores import headline
 
-    results = (
-        evaluate.watch(run, data, weights, overrides, device)
-        if watch
-        else [evaluate.evaluate(run, data, weights, overrides, device)]
-    )
+    results = evaluate.watch(run, data, **options) if watch else [evaluate.evaluate(run, data, **options)]
     for scores in results:
         if as_json:
             print_json(scores, one_line=watch)

@@ -3,7 +3,11 @@
 import hashlib
 import logging
 import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -14,80 +18,114 @@ from torchcorn.data.samples import Samples
 from torchcorn.errors import InputError
 from torchcorn.packing.kinds import source_stamp
 from torchcorn.packing.pack import pack
-from torchcorn.packing.split import group_keys, hold_out, merge_groups
+from torchcorn.packing.split import hold_out, merge_groups
 from torchcorn.recipe.layers import pair
 from torchcorn.recipe.settings import Data
+from torchcorn.records.layouts.layout import Layout
 from torchcorn.records.layouts.manifest import read_manifest
 from torchcorn.records.photos import Resize
+from torchcorn.records.sources.locate import Source
+from torchcorn.runs.card import ModelCard
 from torchcorn.spelling import recipe_keys
 
 logger = logging.getLogger(__name__)
 
 DataSource = str | os.PathLike[str]
 PACKED_NAME_LENGTH = 16
+LAYOUT_KEYS = ("image_key", "label_key", "shape", "dtype", "pixel_range", "channel_order")
+SIZE_KEYS = ("size", "channels", "fit")
 
 
 def recipe_resize(settings: Data) -> Resize:
     return Resize(*pair(settings.size), settings.channels, settings.fit)
 
 
-def packed_name(source: DataSource, settings: Data, resize: Resize) -> str:
+def data_keys(overrides: Iterable[str]) -> set[str]:
+    """The keys of [data] that these overrides set."""
+    keys = (override.partition("=")[0].strip() for override in overrides)
+    return {key.removeprefix("data.") for key in keys if key.startswith("data.")}
+
+
+def packed_name(source: DataSource, settings: Data, resize: Resize, also: object = None) -> str:
     """Changes whenever packing this source with these settings might give other records."""
     if settings.labels and not Path(settings.labels).is_file():
         raise InputError(f"data.labels is {settings.labels}, and there is no such file.")
     label_file = Path(settings.labels).read_bytes() if settings.labels else b""
-    text = msgspec.json.encode([source_stamp(Path(source)), settings, resize, label_file])
-    return hashlib.sha256(text).hexdigest()[:PACKED_NAME_LENGTH]
+    parts = [source_stamp(Path(source)), replace(settings, labels=None), resize, label_file, also]
+    return hashlib.sha256(msgspec.msgpack.encode(parts)).hexdigest()[:PACKED_NAME_LENGTH]
 
 
 @recipe_keys()
-def pack_once(source: DataSource, settings: Data, parent: Path, resize: Resize) -> Path:
-    """Pack into a folder under `parent`, unless it is there already."""
-    folder = parent / packed_name(source, settings, resize)
+def pack_photos(source: DataSource, folder: Path, settings: Data, resize: Resize, **options: Any) -> Path:
+    """Pack into `folder`, unless that is done already. `options` are further keywords of `pack`."""
     if read_manifest(folder) is None:
         logger.info("Packing %s.", source)
         pack(
             Path(source),
             folder,
             resize=resize,
-            test=settings.test,
+            test=settings.test_share,
             seed=settings.split_seed,
             group=settings.group,
+            group_column=settings.group_column,
             labels=settings.labels,
             label_column=settings.label_column,
             decimal=settings.decimal,
             skip_bad=settings.skip_bad,
+            **options,
         )
     return folder
 
 
+@contextmanager
+def scratch_pack(source: DataSource, settings: Data, resize: Resize) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="torchcorn-", ignore_cleanup_errors=True) as scratch:
+        yield pack_photos(source, Path(scratch) / "records", settings, resize)
+
+
 @recipe_keys()
-def open_records(source: DataSource, split: str | None, settings: Data, resize: Resize) -> TFRecordDataset:
+def open_records(
+    source: Source,
+    split: str | None,
+    settings: Data,
+    resize: Resize,
+    layout: Layout | None = None,
+    labelled: bool = True,
+) -> TFRecordDataset:
     dataset = TFRecordDataset(
         source,
         split=split,
-        image_key=settings.image_key,
-        label_key=settings.label_key,
-        shape=settings.shape,
-        dtype=settings.dtype,
-        pixel_range=settings.pixel_range,
         classes=None if settings.classes is None else [str(name) for name in settings.classes],
         resize=resize,
+        layout=layout,
+        labelled=labelled,
+        **{key: getattr(settings, key) for key in LAYOUT_KEYS},
     )
     if len(dataset) == 0:
         raise InputError(f"{source} holds no {split or 'image'} records.")
     return dataset
 
 
-def without_layout(settings: Data) -> Data:
-    """The settings for records that we packed, which describe themselves."""
-    return replace(settings, image_key=None, label_key=None, shape=None, dtype=None, pixel_range=None, classes=None)
+def open_for(
+    card: ModelCard, source: Source, split: str | None, settings: Data, labelled: bool = True
+) -> TFRecordDataset:
+    """Records for a model that exists: what they and `settings` leave open is read as its training data was."""
+    dataset = open_records(source, split, settings, card.resize, card.record_layout, labelled)
+    shape = dataset.for_model(card.resize).shape
+    if shape and shape[2] != card.shape[2] and {shape[2], card.shape[2]} != {1, 3}:
+        raise InputError(f"The images in {source} have {shape[2]} channels, and the model takes {card.shape[2]}.")
+    return dataset
 
 
-def with_packed_group(settings: Data, source: DataSource) -> Data:
-    """Shots that `pack --group` kept together also stay together when validation records are held out."""
-    manifest = read_manifest(Path(source).parent if Path(source).is_file() else Path(source))
-    return replace(settings, group=settings.group or manifest.group) if manifest else settings
+def without_layout(settings: Data, keys: Iterable[str] = (*LAYOUT_KEYS, "classes")) -> Data:
+    """By default, the settings for records that we packed, which describe themselves."""
+    return replace(settings, **dict.fromkeys(keys))
+
+
+def bound_together(samples: Samples) -> np.ndarray:
+    """Group numbers that no split may divide: a lot stays together, and so do copies of a record."""
+    copies = samples.dataset.records.shards.checksums[samples.records]
+    return copies if samples.lot_names is None else merge_groups(copies, samples.lots.tolist())
 
 
 def split_off_validation(samples: Samples, settings: Data) -> tuple[Samples, Samples | None]:
@@ -100,20 +138,10 @@ def split_off_validation(samples: Samples, settings: Data) -> tuple[Samples, Sam
                 f"{len(samples):,}. Lower it with --set data.validation_first=0."
             )
     elif settings.validation:
-        held = hold_out(samples.targets, settings.validation, settings.split_seed, _groups(samples, settings))
+        held = hold_out(samples.targets, settings.validation, settings.split_seed, bound_together(samples))
         if held.mean() > 2 * settings.validation:
             logger.info("There are too few samples to spare a validation split, so all of them are trained on.")
             return samples, None
     else:
         return samples, None
     return (samples.subset(~held), samples.subset(held)) if held.any() else (samples, None)
-
-
-def _groups(samples: Samples, settings: Data) -> np.ndarray:
-    """Copies of a record stay together, and so do the shots of a sample."""
-    copies = samples.dataset.records.shards.checksums
-    if settings.group is None:
-        return copies
-    if samples.dataset.names is None:
-        raise InputError("data.group needs each record's file name, and these records have none.")
-    return merge_groups(copies, group_keys(samples.dataset.names, settings.group))

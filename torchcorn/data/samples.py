@@ -1,77 +1,117 @@
-"""Records as a model sees them: uint8 pixels, and targets in the model's own class order or in the user's units."""
+"""Records as a model sees them: uint8 pixels, targets in its class order or the user's units, and their samples."""
 
 import logging
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from torchcorn.data.dataset import TFRecordDataset
 from torchcorn.errors import InputError, some_of
-from torchcorn.packing.classes import class_value
+from torchcorn.packing.split import group_keys
+from torchcorn.records.layouts.class_names import class_value
 from torchcorn.runs.card import ModelCard
 
 logger = logging.getLogger(__name__)
 
+_PIXELS_PER_BATCH = 2**19
+
 
 @dataclass(frozen=True)
 class Samples:
+    """Some images of a dataset. The arrays have an entry for each."""
+
     dataset: TFRecordDataset
     records: np.ndarray  # Record numbers in the dataset.
-    targets: np.ndarray  # One for each of `records`: int64 class numbers, or float64 values.
+    targets: np.ndarray  # int64 class numbers, or float64 values.
+    units: np.ndarray  # The same number for the shots of one physical sample, which share a target.
+    lots: np.ndarray  # The same number for images that are not independent: a sample, or a wider group.
+    lot_names: Sequence[str] | None = None  # By record number. None where each image is taken as independent.
+    matched_by_number: bool = False  # Only one of the model and the data names its classes.
 
     def __len__(self) -> int:
         return len(self.records)
 
+    @property
+    def lot_count(self) -> int:
+        return len(np.unique(self.lots))
+
     def subset(self, positions: np.ndarray | slice) -> "Samples":
-        return replace(self, records=self.records[positions], targets=self.targets[positions])
+        records, targets, units, lots = (x[positions] for x in (self.records, self.targets, self.units, self.lots))
+        return replace(self, records=records, targets=targets, units=units, lots=lots)
 
     def spread(self, count: int) -> "Samples":
-        """At most `count` samples, evenly spaced over the sorted targets."""
-        places = np.linspace(0, len(self) - 1, min(count, len(self))).round().astype(int)
-        return self.subset(np.argsort(self.targets, kind="stable")[places])
+        """At most `count` images, evenly spaced over the sorted targets."""
+        return self.subset(np.argsort(self.targets, kind="stable")[evenly_spaced(len(self), count)])
 
     def pixels(self, positions: np.ndarray | slice) -> Tensor:
-        return stored_pixels(self.dataset, self.records[positions])
+        """uint8 NCHW."""
+        return self.dataset.gather(self.records[positions])[0]
 
-    def name(self, position: int) -> str:
-        """The photo's file name where it is known, else the record's place."""
-        record, names = int(self.records[position]), self.dataset.names
-        return self.dataset.place(record) if names is None else names[record]
+    def pixel_batches(self) -> Iterator[Tensor]:
+        size = batch_size_for(image_shape(self.dataset))
+        return (self.pixels(slice(start, start + size)) for start in range(0, len(self), size))
+
+
+def record_name(dataset: TFRecordDataset, record: int) -> str:
+    """The photo's file name where it is known, else the record's place."""
+    return dataset.place(record) if dataset.names is None else dataset.names[record]
+
+
+def evenly_spaced(count: int, most: int) -> np.ndarray:
+    return np.linspace(0, count - 1, min(most, count)).round().astype(int)
+
+
+def numbered(keys: Iterable[Hashable]) -> np.ndarray:
+    """A number for each key, counting from 0 in the order in which they first appear."""
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
+
+
+def batch_size_for(shape: tuple[int, ...]) -> int:
+    """As many images as keep activations to a few hundred megabytes: 32 at 128x128."""
+    return max(1, min(1000, _PIXELS_PER_BATCH // (shape[0] * shape[1])))
 
 
 def image_shape(dataset: TFRecordDataset) -> tuple[int, int, int]:
-    assert dataset.shape is not None, "only a dataset opened without `resize` can have mixed sizes"
+    assert dataset.shape is not None, "a dataset that is opened for a model has one size"
     return dataset.shape
 
 
-def stored_pixels(dataset: TFRecordDataset, records: np.ndarray) -> Tensor:
-    """uint8 NCHW. Wider pixel types are rounded to it, because that is what a deployed model takes."""
-    images, _ = dataset.gather(records)
-    if images.dtype == torch.uint8:
-        return images
-    low, high = dataset.pixel_range
-    return ((images.float() - low) * (255 / (high - low))).round_().clamp_(0, 255).to(torch.uint8)
-
-
-def samples_for(card: ModelCard, dataset: TFRecordDataset) -> Samples:
+def samples_for(card: ModelCard, dataset: TFRecordDataset, group: str | None = None) -> Samples:
+    """All of `dataset`. `group` finds the lot in a file name, in place of what `pack` stored."""
     if card.value_count > 1:
         raise InputError(f"The model gives {card.value_count} values and a record has one label. Use `predict`.")
-    targets = record_values(dataset) if card.task == "regression" else _class_numbers(card, dataset)
-    return Samples(dataset, np.arange(len(dataset)), targets)
+    if card.task == "regression":
+        targets, by_number = record_values(dataset, labels_are_values=not card.named), False
+    else:
+        targets, by_number = _class_numbers(card, dataset)
+    origins = dataset.origins if dataset.manifest and dataset.manifest.samples_from else None
+    lot_names = origins.lots if origins else None
+    if group is not None:
+        if dataset.names is None:
+            raise InputError("data.group needs each record's file name, and these records have none.")
+        lot_names = group_keys(dataset.names, group)
+    records = units = lots = np.arange(len(dataset))
+    if lot_names is not None:
+        lots = numbered(lot_names)
+        units = numbered(zip(lot_names, origins.samples if origins else lot_names, targets.tolist(), strict=True))
+    return Samples(dataset.for_model(card.resize), records, targets, units, lots, lot_names, by_number)
 
 
-def record_values(dataset: TFRecordDataset) -> np.ndarray:
-    """Regression targets: the numbers in the class names, or the labels where those are stored as floats."""
-    labels = dataset.labels
-    if labels.dtype.kind == "f":
+def record_values(dataset: TFRecordDataset, labels_are_values: bool = False) -> np.ndarray:
+    """Regression targets: the numbers in the class names, or else the labels themselves."""
+    labels, key = dataset.labels, dataset.records.keys.label
+    labels_are_values = labels_are_values or (key is not None and key.kind == "float32")
+    if labels.dtype.kind == "f" or (labels_are_values and dataset.classes is None):
         _refuse_first(dataset, ~np.isfinite(labels), "is not a finite number")
         return labels.astype(np.float64)
     if dataset.classes is None:
         raise InputError(
-            "These records hold class numbers and no values. List the value of each class, from class 0 on, "
-            'as in --set "data.classes=[11.8, 13, 14.8]".'
+            "These records hold whole numbers, which may be class numbers or values. List the value of each class, "
+            'from class 0 on, as in --set "data.classes=[11.8, 13, 14.8]", or say that the labels are the values '
+            "with --set data.numbered_classes=false."
         )
     values = [class_value(name) for name in dataset.classes]
     if None in values:
@@ -87,7 +127,8 @@ def whole_labels(dataset: TFRecordDataset, class_count: int) -> np.ndarray:
     return labels.astype(np.int64)
 
 
-def _class_numbers(card: ModelCard, dataset: TFRecordDataset) -> np.ndarray:
+def _class_numbers(card: ModelCard, dataset: TFRecordDataset) -> tuple[np.ndarray, bool]:
+    """The model's number for each record's class, and whether that rests on both having one order."""
     names = dataset.classes
     if names is not None and (card.named or set(names) <= set(card.classes)):
         labels = whole_labels(dataset, len(names))
@@ -97,12 +138,12 @@ def _class_numbers(card: ModelCard, dataset: TFRecordDataset) -> np.ndarray:
                 f"The data has classes that the model does not know: {some_of([*map(repr, unknown)])}. "
                 f"The model's classes are {some_of([*map(repr, card.classes)], 20)}."
             )
-        return np.array([numbers.get(name, -1) for name in names])[labels]
-    if card.named or names is not None:
+        return np.array([numbers.get(name, -1) for name in names])[labels], False
+    if by_number := card.named or names is not None:
         logger.warning(
             "The %s no class names, so classes are matched by number.", "data has" if card.named else "model has"
         )
-    return whole_labels(dataset, len(card.classes))
+    return whole_labels(dataset, len(card.classes)), by_number
 
 
 def _refuse_first(dataset: TFRecordDataset, is_bad: np.ndarray, problem: str) -> None:

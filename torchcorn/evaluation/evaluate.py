@@ -4,20 +4,19 @@ import logging
 import os
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 
 from torchcorn.data.opening import DataSource
-from torchcorn.data.samples import Samples
 from torchcorn.errors import InputError
-from torchcorn.evaluation.held_out import open_test_set
-from torchcorn.evaluation.outputs import model_outputs
-from torchcorn.evaluation.scores import Scores, gives_one_answer, score
+from torchcorn.evaluation.class_order import refuse_other_order
+from torchcorn.evaluation.held_out import Chosen, open_test_set
+from torchcorn.evaluation.scores import Scores, gives_one_answer, out_of_fold_verdicts, scores_from
+from torchcorn.evaluation.verdicts import model_verdicts
 from torchcorn.exporting.loading import OpenModel, model_from, open_model
-from torchcorn.packing.folders import label_candidates
-from torchcorn.recipe.files import load_recipe
+from torchcorn.model.user_module import ModuleSource
 from torchcorn.runs.checkpoint import DamagedCheckpoint, read_checkpoint
 from torchcorn.runs.folder import Run, run_of
 from torchcorn.runs.metrics import read_metrics
@@ -34,14 +33,17 @@ def evaluate(
     weights: str = "ema",
     overrides: Iterable[str] = (),
     device: str = "cpu",
+    module: ModuleSource | None = None,
+    include_training: bool = False,
 ) -> Scores:
-    """Score every test record once. `run` may also be a checkpoint or an export.
+    """Score every test image that the model has not seen. `run` may also be a checkpoint or an export.
 
-    `overrides` are `data.*` keys, for data that is laid out differently from the training data.
+    `overrides` are `data.*` keys, for data that is laid out differently from the training data. `scored` in the
+    result says what the images were to the model; with `include_training`, none is left out.
     """
-    model = open_model(run, weights, device)
-    with held_out_samples(model, run, data, overrides) as samples:
-        return scores_of(model, outputs_of(model, samples), samples)
+    model = open_model(run, weights, device, module=module)
+    with open_test_set(data, model.info, run_of(run), overrides, include_training) as chosen:
+        return examine(model, chosen, weights)[0]
 
 
 def watch(
@@ -50,59 +52,45 @@ def watch(
     weights: str = "ema",
     overrides: Iterable[str] = (),
     device: str = "cpu",
+    module: ModuleSource | None = None,
+    include_training: bool = False,
 ) -> Iterator[Scores]:
     """Score the newest checkpoint and each one after it, until the run's last step. The run need not exist yet."""
     if Path(run).is_file():
         raise InputError(f"{run} is a file, and --watch needs a run folder.")
+    overrides, seen = list(overrides), None
     with ExitStack() as stack:
-        samples = None
         for path in _new_checkpoints(Run(run)):
             try:
-                model = model_from(read_checkpoint(path), weights, device)
+                checkpoint = read_checkpoint(path)
             except (DamagedCheckpoint, FileNotFoundError):
                 logger.warning("%s is damaged or was already replaced, and is passed over.", path)
                 continue
-            samples = samples or stack.enter_context(held_out_samples(model, run, data, overrides))
-            yield scores_of(model, outputs_of(model, samples), samples)
+            model = model_from(checkpoint, weights, device, module=module)
+            if model.info.seen != seen:  # An imported run has seen nothing until it is trained.
+                seen = model.info.seen
+                chosen = stack.enter_context(open_test_set(data, model.info, Run(run), overrides, include_training))
+            yield examine(model, chosen, weights)[0]
             if model.step >= model.info.recipe.last_step and not _is_extended(Run(run), model.step):
                 return
 
 
-def held_out_samples(
-    model: OpenModel, run: str | os.PathLike[str], data: DataSource, overrides: Iterable[str] = ()
-) -> AbstractContextManager[Samples]:
-    overrides = list(overrides)
-    if others := [override for override in overrides if not override.strip().startswith("data.")]:
-        raise InputError(f"Only data.* keys can be set when evaluating, not {others[0]}.")
-    settings = load_recipe(model.info.recipe, [*_training_only(model, data), *overrides]).data
-    return open_test_set(data, model.info, settings, run_of(run).packed_folder)
-
-
-def outputs_of(model: OpenModel, samples: Samples) -> np.ndarray:
-    with progress("Evaluating", len(samples)) as advance:
-        return model_outputs(model.predictor, samples, model.device, advance)
-
-
-def scores_of(model: OpenModel, outputs: np.ndarray, samples: Samples) -> Scores:
-    answer = gives_one_answer(model.info.card, outputs)
-    if answer is not None and np.ptp(samples.targets) > 0:
+def examine(model: OpenModel, chosen: Chosen, weights: str = "ema") -> tuple[Scores, np.ndarray]:
+    """The scores, and the verdicts behind them. On its own data, a cross-validated model gives those out of fold."""
+    card, samples = model.info.card, chosen.samples
+    verdicts, scored = out_of_fold_verdicts(model.info), "out-of-fold"
+    is_own_data = chosen.is_all_training_data and np.isin(verdicts["target"], samples.targets).all()
+    if not (len(verdicts) and is_own_data and weights == "ema"):
+        with progress("Evaluating", len(samples)) as advance:
+            verdicts, scored = model_verdicts(model.predictor, samples, model.device, advance), chosen.scored
+    if samples.matched_by_number:
+        names = (card.classes, None) if card.named else (None, samples.dataset.classes)
+        refuse_other_order(verdicts["said"], verdicts["target"], *names)
+    if scored == "training":
+        logger.warning("The model was trained on these images, so this is a training score.")
+    if (answer := gives_one_answer(card, verdicts["said"])) is not None and np.ptp(samples.targets) > 0:
         logger.warning("The model gives one answer, %s, for every image.", answer)
-    return {"step": model.step, "weights": model.weights, **score(model.info.card, outputs, samples.targets)}
-
-
-def _training_only(model: OpenModel, data: DataSource) -> list[str]:
-    """Overrides that clear what the recipe says of the training photos' label file, where `data` is other photos.
-
-    That file would label any photo of the same name, such as IMG_0001.jpg, and another file may order its columns
-    otherwise. A heading and a decimal mark still apply, if there is a file for them.
-    """
-    folder = Path(data)
-    if model.info.data and folder.resolve() == Path(model.info.data.source).resolve():
-        return []
-    if not (folder.is_dir() and label_candidates(folder)):
-        return ["data.labels=", "data.label_column=", "data.decimal="]
-    is_position = str(model.info.recipe.data.label_column).isdigit()
-    return ["data.labels=", "data.label_column="] if is_position else ["data.labels="]
+    return {"step": model.step, "weights": model.weights, "scored": scored, **scores_from(card, verdicts)}, verdicts
 
 
 def _new_checkpoints(run: Run) -> Iterator[Path]:

@@ -1,123 +1,148 @@
-"""Which images of the given data count as the test set."""
+"""Which images of the given data are scored, and what that score is called."""
 
-import hashlib
 import logging
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
 
-from torchcorn.data.dataset import TFRecordDataset
-from torchcorn.data.opening import DataSource, open_records, pack_once, packed_name, with_packed_group, without_layout
-from torchcorn.data.samples import Samples, image_shape, samples_for
+from torchcorn.data.history import kept_pack, with_history
+from torchcorn.data.opening import (
+    LAYOUT_KEYS,
+    SIZE_KEYS,
+    DataSource,
+    data_keys,
+    open_for,
+    packed_name,
+    scratch_pack,
+    without_layout,
+)
+from torchcorn.data.recognition import announce_left_out, recognise
+from torchcorn.data.samples import Samples, samples_for
 from torchcorn.errors import InputError
-from torchcorn.evaluation.outputs import batch_size_for
+from torchcorn.packing.folders import label_candidates
 from torchcorn.packing.split import group_keys
+from torchcorn.recipe.files import load_recipe
 from torchcorn.recipe.settings import Data
 from torchcorn.records.layouts.manifest import read_manifest
+from torchcorn.records.layouts.options import NoLabels
 from torchcorn.records.sources.locate import find_splits, holds_records
 from torchcorn.runs.card import RunInfo
+from torchcorn.runs.folder import Run
+from torchcorn.runs.seen import UNKNOWN
 
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Chosen:
+    samples: Samples
+    scored: str  # "held-out", or else a key of `scores.CAVEATS`.
+    is_all_training_data: bool = False
+
+
 @contextmanager
-def open_test_set(data: DataSource, info: RunInfo, settings: Data, packed_folder: Path) -> Iterator[Samples]:
-    """The test split of `data`. Where it has none, all of it, less any photos that the model was trained on."""
-    ours = without_layout(settings)
-    if holds_records(data):
-        yield _test_records(data, info, ours if Path(data).parent == packed_folder else settings)
-        return
-    if read_manifest(own := packed_folder / packed_name(data, settings, info.card.resize)):
-        yield _test_records(own, info, ours)
-        return
-    with tempfile.TemporaryDirectory(prefix="torchcorn-", ignore_cleanup_errors=True) as scratch:
-        records = pack_once(data, replace(settings, test=0.0, group=None), Path(scratch), info.card.resize)
-        samples = _test_records(records, info, ours)
-        if "test" in find_splits(records) or info.data is None:
-            yield samples
-        elif trained_on := _training_records(info, packed_folder):
-            yield _unseen(samples, *trained_on)
-        elif split := _split_as_in_training(data, info, settings, Path(scratch)):
-            yield _test_records(split, info, ours)
-        else:
-            logger.warning("The training records are not at hand, so every photo is scored, even any used in training.")
-            yield samples
+def open_test_set(
+    data: DataSource, info: RunInfo, run: Run, overrides: Iterable[str] = (), include_training: bool = False
+) -> Iterator[Chosen]:
+    """The test split of `data`, or all of it where it has none, less whatever the model has seen."""
+    overrides = list(overrides)
+    settings = later_settings(info, data, overrides)
+    with ExitStack() as stack:
+        source = data
+        if not holds_records(data):
+            if unused := sorted(data_keys(overrides) & {*LAYOUT_KEYS, "classes"}):
+                raise InputError(f"data.{unused[0]} describes records, and {data} holds none. Leave it out.")
+            settings, own = (
+                without_layout(settings),
+                None if include_training else _own_pack(data, info, run, overrides),
+            )
+            # The group is applied afterwards, as these photos may be named in another way.
+            whole = replace(settings, test=0.0, group=settings.group if "group" in data_keys(overrides) else None)
+            source = own or stack.enter_context(scratch_pack(data, whole, info.card.resize))
+        samples = _last_split(source, info, settings, "group" in data_keys(overrides))
+        yield _choose(samples, with_history(info, run, data), include_training)
 
 
-def _test_records(source: DataSource, info: RunInfo, settings: Data) -> Samples:
-    splits = find_splits(source)
-    split = next(name for name in ("test", "validation", "train") if name in splits)
+def later_settings(info: RunInfo, data: DataSource, overrides: list[str]) -> Data:
+    """The recipe's [data] for other data than it was written for, with the user's overrides."""
+    if others := [override for override in overrides if not override.strip().startswith("data.")]:
+        raise InputError(f"Only data.* keys can be set for a trained model, not {others[0]}.")
+    recipe, layout, folder = info.recipe, info.card.layout, Path(data)
+    cleared = [*LAYOUT_KEYS] if layout and layout.form else []  # The layout holds them, and yields to what is stated.
+    is_packed = read_manifest(folder.parent if folder.is_file() else folder) is not None
+    if info.data and (info.data.packed or (is_packed and layout and layout.form != "packed")):
+        cleared += [*LAYOUT_KEYS, "classes"]
+    if not (info.data and info.data.address and folder.resolve() == Path(info.data.address).resolve()):
+        # The training photos' label file would label any photo of the same name, such as IMG_0001.jpg, and another
+        # file may order its columns otherwise. A heading and a decimal mark still apply, if there is a file for them.
+        has_sheet = "labels" in data_keys(overrides) or (folder.is_dir() and label_candidates(folder))
+        columns = ("label_column", "group_column")
+        cleared += ["labels", *(key for key in columns if not has_sheet or str(getattr(recipe.data, key)).isdigit())]
+        cleared += [] if has_sheet else ["decimal"]
+    settings = load_recipe(replace(recipe, data=without_layout(recipe.data, cleared)), overrides).data
+    if changed := [key for key in SIZE_KEYS if getattr(settings, key) != getattr(recipe.data, key)]:
+        raise InputError(f"data.{changed[0]} is fixed when a model is trained. Images are fitted to the model.")
+    return settings
+
+
+def _own_pack(data: DataSource, info: RunInfo, run: Run, overrides: list[str]) -> Path | None:
+    """The run's records, where these are its photos, untouched."""
+    if overrides or not (info.data and info.data.stamp):
+        return None
+    try:
+        is_untouched = packed_name(data, info.recipe.data, info.card.resize) == info.data.stamp
+    except InputError:  # Its label file is gone.
+        return None
+    return kept_pack(info.data, run.packed_folder) if is_untouched else None
+
+
+def _last_split(source: DataSource, info: RunInfo, settings: Data, insists_on_group: bool) -> Samples:
+    split, *spares = (name for name in ("test", "validation", "train") if name in find_splits(source))
+    try:
+        dataset = open_for(info.card, source, split, settings)
+    except NoLabels as error:
+        if "validation" not in spares:
+            raise InputError(
+                f"{error} Without labels there is no score; `predict` answers for such records."
+            ) from error
+        dataset = open_for(info.card, source, split := "validation", settings)
     if split == "validation":
-        logger.warning("The data has no test split, so this scores its validation split.")
-    dataset = open_records(source, split, settings, info.card.resize)
-    if info.data and dataset.fingerprint == info.data.fingerprint:
-        logger.warning("These are the records that the model was trained on, so the score flatters it.")
-    shape = image_shape(dataset)
-    if shape[2] != info.card.shape[2] and {shape[2], info.card.shape[2]} != {1, 3}:
-        raise InputError(f"The images in {source} have shape {shape}, and the model takes {info.card.shape}.")
-    if shape != info.card.shape:
-        logger.warning("The images have shape %s, and are resized to the model's %s.", shape, info.card.shape)
-    return samples_for(info.card, dataset)
+        logger.info("The data has no labelled test split, so its validation split is scored.")
+    group = settings.group
+    if group and not insists_on_group:
+        try:
+            group_keys(dataset.names or [""], group)
+        except InputError:
+            logger.info("The recipe's data.group does not fit the names in this data, so it is not used.")
+            group = None
+    return samples_for(info.card, dataset, group if dataset.names or insists_on_group else None)
 
 
-def _training_records(info: RunInfo, packed_folder: Path) -> tuple[list[TFRecordDataset], str | None] | None:
-    """The training and validation records and their group pattern, unless they have moved or this is an export."""
-    assert info.data is not None
-    source = packed_folder / info.data.packed if info.data.packed else info.data.source
-    settings = without_layout(info.recipe.data) if info.data.packed else info.recipe.data
-    try:
-        splits = [split for split in find_splits(source) if split != "test"]
-        datasets = [open_records(source, split, settings, info.card.resize) for split in splits]
-    except InputError:
-        return None
-    return datasets, with_packed_group(settings, source).group
-
-
-def _split_as_in_training(data: DataSource, info: RunInfo, settings: Data, scratch: Path) -> Path | None:
-    """The records, if these are the training folder's photos: splitting them again gives the same fingerprint."""
-    try:
-        records = pack_once(data, settings, scratch, info.card.resize)
-    except InputError:  # Too few photos to split, so it is another folder.
-        return None
-    return records if info.data and TFRecordDataset(records).fingerprint == info.data.fingerprint else None
-
-
-def _unseen(samples: Samples, trained_on: list[TFRecordDataset], group: str | None) -> Samples:
-    """Compare pixels, so that a copied, renamed or extended training folder cannot leak into the score."""
-    seen = {digest for dataset in trained_on for digest in _digests(dataset)}
-    is_new = np.array([digest not in seen for digest in _digests(samples.dataset)])
-    if not is_new.any():
-        logger.warning("The model was trained on all of these photos, so the score flatters it.")
-        return samples
-    if not is_new.all():
-        logger.info("Left out %s photos that were used in training.", f"{np.count_nonzero(~is_new):,}")
-    is_new = _without_other_shots(is_new, samples.dataset.names, group)
-    if not is_new.any():
-        raise InputError("All of these photos show samples that the model was trained on. Give photos of others.")
-    return samples.subset(is_new)
-
-
-def _without_other_shots(is_new: np.ndarray, names: Sequence[str] | None, group: str | None) -> np.ndarray:
-    """A further shot of a sample that was trained on is not new. A namesake without such a twin may well be."""
-    if group is None or names is None:
-        return is_new
-    try:
-        keys = np.array(group_keys(names, group))
-    except InputError:  # These photos are named in another way.
-        return is_new
-    is_twin = is_new & np.isin(keys, keys[~is_new])
-    if is_twin.any():
-        logger.info(
-            "Left out %s further shots of samples that were used in training.", f"{np.count_nonzero(is_twin):,}"
+def _choose(samples: Samples, info: RunInfo, include_training: bool) -> Chosen:
+    if UNKNOWN in info.seen:
+        if include_training:
+            return Chosen(samples, "unchecked")
+        raise InputError(
+            "This model, or the one that it started from, was trained by version 0.1.0, and the records that it was "
+            "trained on are gone or changed, so it cannot tell which of these images it has seen. If it is an export, "
+            "export its run again. Or pass --include-training, which scores them all and says so."
         )
-    return is_new & ~is_twin
-
-
-def _digests(dataset: TFRecordDataset) -> Iterator[bytes]:
-    for images, _ in dataset.batches(batch_size_for(image_shape(dataset))):
-        for image in images.permute(0, 2, 3, 1).contiguous().numpy():
-            yield hashlib.sha256(image).digest()
+    known = recognise(info.seen, samples, info.card)
+    if not known.lots.any():
+        return Chosen(samples, "held-out")
+    if not (known.lots.all() or include_training):
+        announce_left_out(known, "the score")
+        return Chosen(samples.subset(~known.lots), "held-out")
+    if not (known.images.any() or include_training):
+        raise InputError(
+            "All of these photos show samples that the model was trained on, going by their names and labels. Give "
+            "photos of others. If they only share the names, pass --set 'data.group=.+'."
+        )
+    trainings = [seen for seen in info.seen if seen.role == "training"]
+    was_trained_on = len(trainings) == len(info.seen) or recognise(trainings, samples, info.card).lots.any()
+    is_all = info.data is not None and np.count_nonzero(known.images) >= info.data.count and not include_training
+    return Chosen(samples, "training" if was_trained_on else "validation", is_all)

@@ -13,6 +13,7 @@ from torchcorn import __version__
 from torchcorn.atomic import atomic_path
 from torchcorn.data.opening import DataSource
 from torchcorn.errors import InputError
+from torchcorn.model.user_module import ModuleSource
 from torchcorn.reporting.pictures import curves, figure_bytes, run_colour
 from torchcorn.reporting.run_section import run_section
 
@@ -24,8 +25,9 @@ def report(
     out: PathLike | None = None,
     data: DataSource | None = None,
     overrides: Iterable[str] = (),
+    module: ModuleSource | None = None,
 ) -> Path:
-    """Write the page for run folders, or for `compare`'s output, and return its path.
+    """Write the page for runs, checkpoints and exports, or for `compare`'s output, and return its path.
 
     It goes to `out`, or to report.html in the first folder. `data` is scored in place of each run's own test split.
     `overrides` are `data.*` keys, as for `evaluate`.
@@ -38,7 +40,7 @@ def report(
         raise InputError(f"The report is a web page, so its name should end in .html, unlike {target}.")
     files = [path / "comparison.json" if (path / "comparison.json").is_file() else path for path in paths]
     overrides = list(overrides)
-    sections = [run_section(path, data, overrides) for path in files if path.suffix != ".json"]
+    sections = [run_section(path, data, overrides, module) for path in files if path.suffix != ".json"]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("torchcorn.reporting", ""), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
@@ -51,7 +53,7 @@ def report(
         version=__version__,
     )
     with atomic_path(target) as partial:
-        partial.write_text(page, encoding="utf-8", errors="replace")
+        partial.write_text(page, encoding="utf-8", errors="backslashreplace")
     return target
 
 

@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from torchcorn.evaluation.verdicts import one_for_each_sample
 from torchcorn.runs.metrics import Row
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -39,7 +40,7 @@ def run_colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 
 
-def curves(logs: Sequence[Sequence[Row]]) -> bytes | None:
+def curves(logs: Sequence[Sequence[Row]]) -> dict[str, Any] | None:
     """A panel for each logged quantity, with a line for each run."""
     from matplotlib.figure import Figure
 
@@ -56,18 +57,48 @@ def curves(logs: Sequence[Sequence[Row]]) -> bytes | None:
             marker = "." if len(points) < 30 else ""
             axes.plot(*np.reshape(points, (-1, 2)).T, color=run_colour(index), linewidth=1.2, marker=marker)
         _label(axes, title=title, xlabel="step")
-    return figure_bytes(figure)
+    return {"png": figure_bytes(figure), "panels": len(panels)}
 
 
-def predicted_against_true(values: np.ndarray, targets: np.ndarray) -> bytes:
-    from matplotlib.figure import Figure
-
-    figure = Figure((3.8, 3.6), layout="constrained")
-    axes = figure.subplots()
-    axes.axline((targets.mean(), targets.mean()), slope=1, color="#999", linewidth=1)
-    axes.plot(targets, values, ".", alpha=0.4, color=COLOURS[0])
+def predicted_against_true(verdicts: np.ndarray) -> bytes:
+    """A dot for each sample, over a faint one for each of its shots."""
+    figure, axes = _one_plot()
+    by_sample, middle = one_for_each_sample(verdicts), verdicts["target"].mean()
+    axes.axline((middle, middle), slope=1, color="#999", linewidth=1)
+    if len(by_sample) < len(verdicts):
+        axes.plot(verdicts["target"], verdicts["said"], ".", markersize=3, alpha=0.5, color="#999", label="photo")
+    axes.plot(by_sample["target"], by_sample["sample_said"], "o", **_dots(len(by_sample)), label="sample")
+    axes.legend(frameon=False, loc="upper left")
     _label(axes, xlabel="true value", ylabel="predicted value")
     return figure_bytes(figure)
+
+
+def bias_over_range(verdicts: np.ndarray) -> bytes:
+    """Each sample's error, and the mean error in each part of the range."""
+    figure, axes = _one_plot()
+    by_sample = one_for_each_sample(verdicts)
+    targets, errors = by_sample["target"], by_sample["sample_said"] - by_sample["target"]
+    part_count = min(10, max(1, len(targets) // 6))
+    edges = np.quantile(targets, np.arange(1, part_count) / part_count)
+    parts = np.unique(np.searchsorted(edges, targets), return_inverse=True)[1]
+    axes.axhline(0, color="#999", linewidth=1)
+    axes.plot(targets, errors, "o", **_dots(len(targets)), label="sample")
+    axes.plot(*(np.bincount(parts, x) / np.bincount(parts) for x in (targets, errors)), "s-", color=COLOURS[1])
+    axes.lines[-1].set_label("mean")
+    axes.legend(frameon=False, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
+    _label(axes, xlabel="true value", ylabel="predicted minus true")
+    return figure_bytes(figure)
+
+
+def _one_plot() -> tuple[Any, Any]:
+    from matplotlib.figure import Figure
+
+    figure = Figure((4.2, 3.6), layout="constrained")
+    return figure, figure.subplots()
+
+
+def _dots(count: int) -> dict[str, Any]:
+    return {"color": COLOURS[0], "markersize": 5 if count < 300 else 2, "alpha": 0.7, "markeredgewidth": 0}
 
 
 def _label(axes: Any, **texts: str) -> None:

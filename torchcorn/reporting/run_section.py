@@ -5,83 +5,133 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
+from torchcorn.data.history import kept_pack
 from torchcorn.data.opening import DataSource
-from torchcorn.data.samples import Samples
+from torchcorn.data.samples import Samples, record_name
 from torchcorn.errors import InputError
-from torchcorn.evaluation.evaluate import held_out_samples, outputs_of, scores_of
-from torchcorn.evaluation.outputs import log_probabilities
-from torchcorn.evaluation.scores import headline
-from torchcorn.evaluation.tables import detail_table
-from torchcorn.exporting.loading import OpenModel, model_from
+from torchcorn.evaluation.evaluate import examine
+from torchcorn.evaluation.held_out import open_test_set
+from torchcorn.evaluation.outputs import outputs_for
+from torchcorn.evaluation.scores import Scores, headline, out_of_fold_scores, out_of_fold_verdicts
+from torchcorn.evaluation.tables import Table, detail_table
+from torchcorn.exporting.loading import OpenModel, open_model
+from torchcorn.model.user_module import ModuleSource
 from torchcorn.recipe.files import dump_recipe
-from torchcorn.reporting.pictures import png_bytes, predicted_against_true
-from torchcorn.runs.card import ModelCard
-from torchcorn.runs.folder import Run, open_checkpoint, run_of
+from torchcorn.reporting.pictures import bias_over_range, png_bytes, predicted_against_true
+from torchcorn.reporting.summary_text import summary_of, title_of
+from torchcorn.runs.card import ModelCard, RunInfo
+from torchcorn.runs.folder import Run, run_of
 from torchcorn.runs.metrics import read_metrics
 
 logger = logging.getLogger(__name__)
 
 MISTAKES_SHOWN = 18
 MAX_MATRIX_CLASSES = 50
+_GAINS = (0.75, 0.88, 1.12, 1.25)
+_LIGHTING_IMAGES = 100
 
 
-def run_section(path: Path, data: DataSource | None, overrides: list[str]) -> dict[str, Any]:
-    """Scores and pictures need the test images. Without them the section keeps the curves and the logged score."""
-    model, run = model_from(open_checkpoint(path), "ema"), run_of(path)
-    log = read_metrics(run.metrics_file)
-    logged_test = next((row for row in reversed(log) if row["split"] == "test" and row["step"] == model.step), None)
-    section = {
-        "name": str(path),
-        "log": log,
-        "step": model.step,
-        "weights": model.weights,
-        "recipe": dump_recipe(model.info.recipe),
-        "versions": model.info.versions,
-        "headline": headline(logged_test) if logged_test else None,
-    }
+def run_section(
+    path: Path, data: DataSource | None, overrides: list[str], module: ModuleSource | None = None
+) -> dict[str, Any]:
+    """Pictures need the images. Without them the section keeps the curves and the stored or logged score."""
+    model, run = open_model(path, module=module), run_of(path)
+    info, is_export = model.info, path.is_file() and path.suffix != ".safetensors"
+    log = [] if is_export else read_metrics(run.metrics_file)
+    section: dict[str, Any] = {}
+    scores: Scores | None
     try:
-        with held_out_samples(model, path, data or _own_data(model, run), overrides) as samples:
-            return section | _scored(model, samples)
+        with open_test_set(data or _own_data(info, run), info, run, overrides) as chosen:
+            scores, verdicts = examine(model, chosen)
+            if not data and scores["scored"] not in ("held-out", "out-of-fold"):
+                raise InputError("its data has no test images that it has not seen.")
+            section["lighting"] = _lighting(model, chosen.samples)
+            # Stored verdicts number the records of the run's own data.
+            if scores["scored"] != "out-of-fold" or (
+                info.data and info.data.fingerprint == chosen.samples.dataset.fingerprint
+            ):
+                section["mistakes"] = _worst(info.card, verdicts, chosen.samples)
     except InputError as error:
         if data or overrides:
             raise
-        logger.warning("The report on %s has no per-class figures: %s Pass --data to add them.", path, error)
-        return section
+        scores, verdicts = out_of_fold_scores(info), out_of_fold_verdicts(info)
+        lacks = "pictures" if scores else "per-class figures"
+        logger.warning("The report on %s has no %s: %s Pass --data to add them.", path, lacks, error)
+    if scores:
+        section |= _details(info.card, scores, verdicts)
+    elif info.seen or not info.recipe.train.start_from:  # Version 0.1.0 scored what an earlier run had trained on.
+        scores = next((row for row in reversed(log) if row["split"] == "test" and row["step"] == model.step), None)
+    return section | {
+        "name": str(path),
+        "title": title_of(info),
+        "summary": summary_of(info, scores, is_own_data=not data),
+        "headline": headline(scores) if scores else None,
+        "log": log,
+        "step": model.step,
+        "weights": model.weights,
+        "recipe": dump_recipe(info.recipe),
+        "versions": info.versions,
+    }
 
 
-def _own_data(model: OpenModel, run: Run) -> DataSource:
-    trained_on = model.info.data
-    if trained_on is None or not trained_on.has_test_split:
+def _own_data(info: RunInfo, run: Run) -> DataSource:
+    if info.data is None or not (info.data.has_test_split or info.data.folds):
         raise InputError("the run has no test data.")
-    return run.packed_folder / trained_on.packed if trained_on.packed else trained_on.source
+    source = kept_pack(info.data, run.packed_folder) if info.data.packed else info.data.address
+    if not source:
+        raise InputError("its records are not at hand.")
+    return source
 
 
-def _scored(model: OpenModel, samples: Samples) -> dict[str, Any]:
-    card, outputs = model.info.card, outputs_of(model, samples)
-    scores = scores_of(model, outputs, samples)
-    section = {"headline": headline(scores), "table": detail_table(scores), "mistakes": _worst(card, outputs, samples)}
+def _details(card: ModelCard, scores: Scores, verdicts: np.ndarray) -> dict[str, Any]:
+    section = {"table": detail_table(scores)}
     if card.task == "regression":
-        return section | {"scatter": predicted_against_true(outputs, samples.targets)}
+        return section | {"scatter": predicted_against_true(verdicts), "bias": bias_over_range(verdicts)}
     shows_matrix = len(card.classes) <= MAX_MATRIX_CLASSES
     return section | {"classes": card.classes, "confusion": scores["confusion"] if shows_matrix else None}
 
 
-def _worst(card: ModelCard, outputs: np.ndarray, samples: Samples) -> list[dict[str, Any]]:
+def _lighting(model: OpenModel, samples: Samples) -> Table:
+    """How far the answers move when every pixel is multiplied by a gain."""
+    is_regression = model.info.card.task == "regression"
+
+    def answers(gain: float) -> np.ndarray:
+        batches = samples.spread(_LIGHTING_IMAGES).pixel_batches()
+        lit = ((pixels * gain).round().clamp(0, 255).to(torch.uint8) for pixels in batches)
+        outputs = np.concatenate([outputs_for(model.predictor, pixels, model.device) for pixels in lit])
+        return outputs if is_regression else outputs.argmax(1)
+
+    usual, rows = answers(1.0), []
+    for gain in _GAINS:
+        moves = answers(gain) - usual
+        cells = (
+            [f"{np.abs(moves).mean():.3g}", f"{moves.mean():+.3g}"] if is_regression else [f"{np.mean(moves != 0):.0%}"]
+        )
+        rows.append([f"{abs(gain - 1):.0%} {'darker' if gain < 1 else 'brighter'}", *cells])
+    return ["photos", *(["answer moves by", "net"] if is_regression else ["answers that change"])], rows
+
+
+def _worst(card: ModelCard, verdicts: np.ndarray, samples: Samples) -> list[dict[str, Any]]:
     """The largest errors, or the wrong answers that gave the true class the least chance."""
-    targets = samples.targets
     if card.task == "regression":
-        positions = np.argsort(-np.abs(outputs - targets))[:MISTAKES_SHOWN]
-        answers = [(f"{targets[at]:g}", f"{outputs[at]:.4g}") for at in positions]
+        worst = verdicts[np.argsort(-np.abs(verdicts["said"] - verdicts["target"]))[:MISTAKES_SHOWN]]
+        answers = [(f"{row['target']:g}", f"{row['said']:.4g}") for row in worst]
     else:
-        chances, guesses = log_probabilities(outputs), outputs.argmax(1)
-        wrong = np.flatnonzero(guesses != targets)
-        positions = wrong[np.argsort(chances[wrong, targets[wrong]])][:MISTAKES_SHOWN]
+        wrong = verdicts[verdicts["said"] != verdicts["target"]]
+        worst = wrong[np.argsort(-wrong["loss"])[:MISTAKES_SHOWN]]
         answers = [
-            (card.classes[targets[at]], f"{card.classes[guesses[at]]} ({np.exp(chances[at].max()):.0%})")
-            for at in positions
+            (card.classes[int(row["target"])], f"{card.classes[int(row['said'])]} ({row['confidence']:.0%})")
+            for row in worst
         ]
+    dataset = samples.dataset
     return [
-        {"name": samples.name(at), "true": true, "said": said, "png": png_bytes(samples.pixels(at[None])[0], 128)}
-        for at, (true, said) in zip(positions, answers, strict=True)
+        {
+            "name": record_name(dataset, record),
+            "true": true,
+            "said": said,
+            "png": png_bytes(dataset.gather([record])[0][0], 128),
+        }
+        for record, (true, said) in zip(worst["record"].tolist(), answers, strict=True)
     ]

@@ -1,0 +1,239 @@
+"""The one rule for what may be scored: no image that a model has seen, and no other shot of such a sample.
+
+An image is known again by its pixels, by the file that it was packed from, or, where it was resized in a way that
+neither of those survives, by a sketch. A sample is known by such an image, or by its name together with its label.
+"""
+
+import hashlib
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from torchcorn.data.samples import Samples, evenly_spaced
+from torchcorn.errors import InputError
+from torchcorn.packing.shots import less_shot, less_suffix
+from torchcorn.records.layouts.class_names import class_value
+from torchcorn.runs.card import ModelCard
+from torchcorn.runs.seen import Seen
+
+logger = logging.getLogger(__name__)
+
+MAX_SKETCHES = 2**14
+_MARK = np.dtype("<u8")
+_SKETCH_SIDE, _SKETCH_LENGTH, _SKETCH_SCALE = 8, 32, 200
+# Lowe's ratio test: a copy lies far nearer to its original than to the next image. A few new images do so by chance.
+_NEAREST_RATIO = 0.35
+_CHANCE_SHARE = 0.02
+_SAME_FILE_DISTANCE = 0.3  # Sketches have about length 1.
+
+
+@dataclass(frozen=True)
+class Known:
+    """Masks along some samples."""
+
+    images: np.ndarray  # The very image was seen.
+    lots: np.ndarray  # It or another of its sample or lot was.
+
+
+def remember(samples: Samples, card: ModelCard, role: Literal["training", "validation"] = "training") -> Seen:
+    marks = _Marks(samples, card)
+    sketched = evenly_spaced(len(samples), MAX_SKETCHES)
+    return Seen(
+        role=role,
+        pixels=np.unique(marks.pixels).tobytes(),
+        sources=np.unique(marks.sources).tobytes(),
+        samples=np.unique(marks.of_own_lots()).tobytes(),
+        values_tell=card.task == "regression" and 2 * len(np.unique(samples.targets)) > samples.lot_count,
+        making=marks.making,
+        sketches=_sketches(samples.subset(sketched)).tobytes(),
+        sketched_files=marks.files[sketched].tobytes() if samples.dataset.names else b"",
+        is_complete=len(sketched) == len(samples),
+    )
+
+
+def recognise(history: Sequence[Seen], samples: Samples, card: ModelCard) -> Known:
+    marks = _Marks(samples, card)
+    images, by_name = np.zeros(len(samples), bool), np.zeros(len(samples), bool)
+    for seen in history:
+        images |= _same_images(seen, marks)
+    for seen in history:
+        by_name |= _same_samples(seen, marks, images)
+    return Known(images, np.isin(samples.lots, samples.lots[images | by_name]))
+
+
+def announce_left_out(known: Known, what: str) -> None:
+    images, shots = np.count_nonzero(known.images), np.count_nonzero(known.lots & ~known.images)
+    parts = [f"{images:,} images that were used in training"] * bool(images)
+    parts += [f"{shots:,} further shots of samples that were used in training"] * bool(shots)
+    if parts:
+        logger.info("Left out of %s: %s.", what, ", and ".join(parts))
+
+
+def packing_test(history: Sequence[Seen]) -> Callable[[np.ndarray, int], bool]:
+    """For `pack`: whether a photo, given as HWC pixels and the mark of its file, was seen."""
+    stored = [_stored(marks) for seen in history for marks in (seen.pixels, seen.sources)]
+    everything = np.unique(np.concatenate(stored))
+    return lambda pixels, source: bool(
+        _among(np.array([_digest(np.ascontiguousarray(pixels)), source], _MARK), everything).any()
+    )
+
+
+class _Marks:
+    """The marks of some samples, each kind made when it is first needed."""
+
+    def __init__(self, samples: Samples, card: ModelCard) -> None:
+        self.samples, self.card, self.dataset = samples, card, samples.dataset
+
+    @cached_property
+    def pixels(self) -> np.ndarray:
+        batches = (pixels.permute(0, 2, 3, 1).contiguous().numpy() for pixels in self.samples.pixel_batches())
+        return np.fromiter((_digest(image) for batch in batches for image in batch), _MARK, len(self.samples))
+
+    @cached_property
+    def sources(self) -> np.ndarray:
+        origins = self.dataset.origins
+        return np.array(origins.digests, _MARK)[self.samples.records] if origins and origins.digests else _stored(b"")
+
+    @cached_property
+    def making(self) -> str:
+        stored, manifest = self.dataset.records.stored_shapes, self.dataset.manifest
+        way = (manifest.resize, manifest.encoding == "jpeg") if manifest else self.dataset.layout.form
+        return repr((stored[0].tolist() if len(stored) == 1 else None, way, self.card.resize))
+
+    @cached_property
+    def labels(self) -> list[str]:
+        """As text that is the same whether `50` is taken for a class or for a value."""
+        if self.card.task == "regression":
+            return [f"{value:.6g}" for value in self.samples.targets.tolist()]
+        names = [name if (value := class_value(name)) is None else f"{value:.6g}" for name in self.card.classes]
+        return [names[target] for target in self.samples.targets.tolist()]
+
+    @cached_property
+    def files(self) -> np.ndarray:
+        if self.dataset.names is None:
+            return _stored(b"")
+        return _name_marks(map(less_suffix, self._own(self.dataset.names)), self.labels)
+
+    def of_own_lots(self) -> np.ndarray:
+        """A lot whose photos have several labels is known by its name alone."""
+        samples = self.samples
+        if samples.lot_names is None:
+            return _stored(b"")
+        firsts = np.unique(samples.lots, return_index=True)[1]
+        is_mixed = samples.targets != samples.targets[firsts][np.unique(samples.lots, return_inverse=True)[1]]
+        mixed = set(samples.lots[is_mixed].tolist())
+        lots, files = self._own(samples.lot_names), self._own(self.dataset.names or ())
+        rows = [at for at in firsts.tolist() if _last(lots[at]) != _last(files[at])]  # Else it is a lone photo.
+        return _name_marks(
+            (lots[at] for at in rows), ("" if samples.lots[at] in mixed else self.labels[at] for at in rows)
+        )
+
+    @cached_property
+    def possible_lots(self) -> list[np.ndarray]:
+        """One shot of each sample does not look like a series to `pack`, so the names are also read one by one."""
+        namings = [self._own(self.samples.lot_names)] if self.samples.lot_names else []
+        if not namings and self.dataset.names:
+            files = self._own(self.dataset.names)
+            namings = [less_shot(list(map(less_suffix, files))), [file.rpartition("/")[0] for file in files]]
+        return [_name_marks(names, labels) for names in namings for labels in (self.labels, [""] * len(names))]
+
+    def _own(self, by_record: Sequence[str]) -> list[str]:
+        return [by_record[record] for record in self.samples.records.tolist()]
+
+
+def _same_images(seen: Seen, marks: _Marks) -> np.ndarray:
+    found = _among(marks.pixels, _stored(seen.pixels))
+    can_compare_files = bool(seen.sources and len(marks.sources))
+    if can_compare_files:
+        found |= _among(marks.sources, _stored(seen.sources))
+    elif seen.sketches and seen.making != marks.making:
+        found[~found] = _resized_copies(seen, marks.samples.subset(~found))
+    files = _stored(seen.sketched_files)
+    if len(files) and len(marks.files) and (suspects := ~found & np.isin(marks.files, files)).any():
+        # A photo that was saved again, at another size or quality, still has its name.
+        nearest, distance, _ = _nearest(_sketches(marks.samples.subset(suspects)), seen)
+        found[suspects] = (files[nearest] == marks.files[suspects]) & (distance < _SAME_FILE_DISTANCE)
+    return found
+
+
+def _same_samples(seen: Seen, marks: _Marks, known_images: np.ndarray) -> np.ndarray:
+    found = np.zeros(len(marks.samples), bool)
+    for candidates in marks.possible_lots if seen.samples else ():
+        found |= _among(candidates, _stored(seen.samples))
+    if found.any() and not seen.values_tell:
+        # Another picture under a training photo's own name shows that the numbering began again.
+        namesakes = np.isin(marks.files, _stored(seen.sketched_files)) & ~known_images
+        found &= ~np.isin(marks.samples.lots, marks.samples.lots[namesakes])
+    return found
+
+
+def _resized_copies(seen: Seen, samples: Samples) -> np.ndarray:
+    if not len(samples):
+        return np.zeros(0, bool)
+    nearest, distance, next_distance = _nearest(_sketches(samples), seen)
+    copies = (distance < _NEAREST_RATIO * next_distance) & (distance < 2 * _SAME_FILE_DISTANCE)
+    if len(np.unique(nearest[copies])) <= _CHANCE_SHARE * min(len(samples), MAX_SKETCHES):
+        return np.zeros(len(samples), bool)
+    if not seen.is_complete:
+        raise InputError(
+            "This data holds training images at another size or decoding, and not all of them can be told apart. "
+            "Give the photos, or records made as the training records were."
+        )
+    return copies
+
+
+def _sketches(samples: Samples) -> np.ndarray:
+    """A random projection of each image's 8x8 grey thumbnail, which is centred and scaled to length 1 first."""
+    rows = []
+    for pixels in samples.pixel_batches():
+        grey = pixels[:, :3].float().mean(1, keepdim=True)
+        small = functional.interpolate(grey, _SKETCH_SIDE, mode="bilinear", antialias=True).flatten(1)
+        rows.append(functional.normalize(small - small.mean(1, keepdim=True), eps=1) @ _projection())
+    return (torch.cat(rows) * _SKETCH_SCALE).round().clamp(-127, 127).to(torch.int8).numpy()
+
+
+@cache
+def _projection() -> torch.Tensor:
+    """From NumPy's older generator, whose stream is promised to stay the same."""
+    signs = np.random.RandomState(0).randint(2, size=(_SKETCH_SIDE**2, _SKETCH_LENGTH)) * 2 - 1
+    return torch.from_numpy(signs / _SKETCH_LENGTH**0.5).float()
+
+
+def _nearest(sketches: np.ndarray, seen: Seen) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each sketch: the nearest stored one, its distance, and that of the next which differs from it."""
+    distinct, rows = np.unique(np.frombuffer(seen.sketches, np.int8).reshape(-1, _SKETCH_LENGTH), True, axis=0)
+    stored = torch.from_numpy(distinct).float()
+    parts = torch.from_numpy(sketches).float().split(512)
+    found = [torch.cdist(part, stored).topk(min(2, len(stored)), largest=False) for part in parts]
+    distances = torch.cat([each.values for each in found]).numpy() / _SKETCH_SCALE
+    return rows[torch.cat([each.indices[:, 0] for each in found]).numpy()], distances[:, 0], distances[:, -1]
+
+
+def _name_marks(names: Iterable[str], labels: Iterable[str]) -> np.ndarray:
+    """Only a path's last part counts, so that moving a sample's folder changes nothing."""
+    texts = (f"{_last(name)}\0{label}" for name, label in zip(names, labels, strict=True))
+    return np.fromiter((_digest(text.encode(errors="surrogateescape")) for text in texts), _MARK)
+
+
+def _last(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def _digest(content: Any) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
+
+
+def _stored(marks: bytes) -> np.ndarray:
+    return np.frombuffer(marks, _MARK)
+
+
+def _among(marks: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    if not len(ordered):
+        return np.zeros(len(marks), bool)
+    return ordered.take(np.searchsorted(ordered, marks), mode="clip") == marks

@@ -1,0 +1,63 @@
+"""What is measured when training ends, so that `predict` can give intervals and know an unfamiliar photo."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from torchcorn.data.recognition import announce_left_out, recognise
+from torchcorn.data.samples import Samples, evenly_spaced
+from torchcorn.evaluation.familiarity import learn_familiar
+from torchcorn.evaluation.intervals import margins_from
+from torchcorn.evaluation.verdicts import VERDICT, judge, model_verdicts, one_for_each_sample
+from torchcorn.runs.card import Assessment, Margins, RunInfo
+from torchcorn.runs.seen import UNKNOWN
+from torchcorn.training.job import Job
+
+_MOST_IMAGES = 2000
+
+
+def assess(
+    job: Job, predictor: Any, device: torch.device | str = "cpu", out_of_fold: np.ndarray | None = None
+) -> RunInfo:
+    """`out_of_fold` holds an output for each of `job.train`, from the model that did not see it.
+
+    The margins come from those, or else from the predictor's errors on the test or the validation split.
+    """
+    info, is_regression = job.info, job.info.card.task == "regression"
+    folded = errors = np.zeros(0, VERDICT)
+    if UNKNOWN not in info.seen:
+        if out_of_fold is not None:
+            folded = errors = _new_to_the_run(job, judge(info.card, out_of_fold, job.train.targets, job.train))
+        elif is_regression and (held_out := job.test or job.validation):
+            errors = model_verdicts(predictor, _some_whole_samples(held_out), device)
+    assessment = Assessment(
+        familiar=learn_familiar(job.train, info.recipe.augment, is_regression),
+        margins=_margins(errors) if is_regression and len(errors) else None,
+        out_of_fold=folded.tobytes(),
+    )
+    return replace(info, assessment=assessment)
+
+
+def _new_to_the_run(job: Job, verdicts: np.ndarray) -> np.ndarray:
+    """Every fold starts from the earlier run's weights, so what that run saw is in none of them held out."""
+    if not (job.info.data and (inherited := job.info.seen[: job.info.data.inherited])):
+        return verdicts
+    known = recognise(inherited, job.train, job.info.card)
+    announce_left_out(known, "the out-of-fold score")
+    return verdicts[~known.lots]
+
+
+def _some_whole_samples(samples: Samples) -> Samples:
+    units = np.unique(samples.units)
+    wanted = max(100, _MOST_IMAGES * len(units) // len(samples))
+    return samples.subset(np.isin(samples.units, units[evenly_spaced(len(units), wanted)]))
+
+
+def _margins(verdicts: np.ndarray) -> Margins | None:
+    by_sample = one_for_each_sample(verdicts)
+    errors = verdicts["said"] - verdicts["target"], by_sample["sample_said"] - by_sample["target"]
+    if not np.isfinite(errors[0]).all():
+        return None
+    return margins_from(*errors, len(verdicts) / len(by_sample), len(np.unique(verdicts["lot"])))
