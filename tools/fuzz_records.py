@@ -48,6 +48,8 @@ def seeds() -> list[bytes]:
         {"label": 0.5},
         {"filename": "a.jpg"},
         {"height": 2, "width": 8},
+        {"height": "4", "width": 4.0, "depth": 3},
+        {"height": b"", "shape": np.int32([3, 4, 4]).tobytes()},
     ]
     changes += [
         {"image": image} for image in (*files[:2], IMAGE_PIXELS / 255, IMAGE_PIXELS, np.float32(range(48)).tobytes())
@@ -85,7 +87,8 @@ def read_every_way(path: Path) -> None:
         if records and records.stored_shapes.astype(float).prod(axis=1).max() < MAX_READ_VALUES:
             for index in range(len(records)):
                 records.read_one(index)
-            _ = records.names, records.pixel_range
+            _ = records.names, records.layout
+            records.for_model(Resize(3, 3)).read_one(0)
 
 
 def run_one(path: Path, data: bytes) -> None:

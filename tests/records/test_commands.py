@@ -108,6 +108,10 @@ def test_verify_checks_every_image_and_the_count(cli, tmp_path):
     assert len(lines) == 6 and all(any(file in line and why in line for line in lines) for file, why in expected)
 
 
+def test_inspect_bins_one_huge_value(cli, tmp_path):
+    assert "1e+30 to 1e+30" in cli("inspect", write(tmp_path / "a.tfrecords", raw_records(pictures(1), [1e30]))).stdout
+
+
 def test_the_sheet_shows_bgr_records_in_their_true_colours(cli, tmp_path):
     path = write(tmp_path / "a.tfrecords", raw_records(np.full((1, 6, 6, 3), (0, 0, 255), np.uint8)))
     cli("inspect", path, "--channel-order", "bgr", "--sheet", tmp_path / "a.png")

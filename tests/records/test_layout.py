@@ -143,6 +143,7 @@ def test_a_guess_is_a_warning_and_is_made_once(read, caplog, records, guess):
         (IMAGES[..., 0].astype(np.float16), SIZES | {"depth": 1}, "float16"),
         (IMAGES.astype(np.uint16), {"height": 8, "width": 18}, "fits uint16"),
         (IMAGES, {"height": 400, "width": 300}, "size fields say 400x300"),
+        (IMAGES, {"height": 2**30, "width": 2**30}, "size fields say 1073741824x"),
         (IMAGES, {"height": 24, "width": 18, "depth": 3}, "size fields say 24x18x3"),
         (pictures(4, (8, 8, 4)), {"height": 8, "width": 8, "depth": 3}, "size fields say 8x8x3"),
         (IMAGES, {"channels": 1}, "no square picture that its size fields allow"),
@@ -231,6 +232,8 @@ def test_a_released_model_sees_what_it_saw(read):
     layout = Layout(shape=(12, 12, 3), as_stored=True)
     turned = read(rows([with_turn(image, 3, "PNG") for image in IMAGES], store=bytes), layout=layout)
     assert np.array_equal(seen(turned, Resize(12, 12)), IMAGES)
+    mixed = read(rows([IMAGES[0], IMAGES[1, ..., :1]], **SIZES), layout=layout)
+    assert np.array_equal(seen(mixed), [IMAGES[0], IMAGES[1, ..., :1].repeat(3, 2)])
     wrongly_sized = read(rows(IMAGES, height=400, width=300), layout=layout, pixel_range=(0, 100))
     assert np.array_equal(seen(wrongly_sized, Resize(12, 12)), IMAGES.reshape(4, 12, 12, 3))
 

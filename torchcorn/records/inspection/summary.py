@@ -123,7 +123,8 @@ def _with_images(summary: Summary, records: ImageRecords) -> Summary:
 
 def _histogram(labels: np.ndarray, classes: tuple[str, ...]) -> tuple[LabelCount, ...]:
     if labels.dtype.kind == "f":
-        counts, edges = np.histogram(labels.astype(np.float64), _HISTOGRAM_BINS)
+        low, high = float(labels.min()), float(labels.max())
+        counts, edges = np.histogram(labels, np.linspace(low, high, _HISTOGRAM_BINS + 1 if low < high else 2))
         bins = zip(pairwise(edges.tolist()), counts.tolist(), strict=True)
         return tuple(LabelCount(edges, None, count) for edges, count in bins)
     values, counts = np.unique(labels, return_counts=True)

@@ -51,6 +51,8 @@ def raw_layout(
     known_type = options.dtype or (trained.dtype if trained.dtype != "uint8" else None)
     dtypes = [options.dtype] if options.dtype else [name for name in (known_type, wide_type, "uint8") if name]
     has_sizes = bool(fields[0, :2].all())
+    if trained.as_stored and has_sizes and (lengths != lengths[0]).any() and (fields[:, 2] <= max(CHANNELS)).all():
+        fields = fields * [1, 1, 0]  # these models were trained on the channels that the bytes gave
 
     def filling(shape: Shape, dtypes: Sequence[str]) -> str | None:
         return next((name for name in dtypes if (lengths == math.prod(shape) * np.dtype(name).itemsize).all()), None)
@@ -146,7 +148,7 @@ def _from_size_fields(
         return RawLayout(shapes[:1] if (shapes == shapes[0]).all() else shapes, dtype, planar, assumption=assumption)
     row = int(fits.argmin())
     height, width, count = fields[row].tolist()
-    count = count or (3 if lengths[row] % (3 * height * width) == 0 else 1)
+    count = count or (3 if int(lengths[row]) % (3 * height * width) == 0 else 1)
     raise _misfit(where(row), int(lengths[row]), (height, width, count), dtype, "its size fields say ")
 
 
