@@ -65,13 +65,19 @@ def prelu(emit: Emitter, x: Symbol, *, shared_axes: Any = None) -> Symbol:
 
 
 def elu(emit: Emitter, x: Symbol, *, alpha: Any = 1) -> Symbol:
-    one_of("alpha", alpha, 1)
-    return emit.each("Elu", x)
+    if alpha == 1:
+        return emit.each("Elu", x)
+    return emit.each(
+        "AddV2", emit.each("Relu", x), emit.each("Mul", emit.each("Elu", emit.each("Minimum", x, 0)), alpha)
+    )
 
 
 def gelu(emit: Emitter, x: Symbol, *, approximate: Any) -> Symbol:
-    one_of("approximate", approximate, False)
-    error = emit.each("Erf", emit.each("RealDiv", x, math.sqrt(2)))
+    if approximate:
+        cubic = emit.each("AddV2", x, emit.each("Mul", 0.044715, emit.each("Pow", x, 3)))
+        error = emit.each("Tanh", emit.each("Mul", math.sqrt(2 / math.pi), cubic))
+    else:
+        error = emit.each("Erf", emit.each("RealDiv", x, math.sqrt(2)))
     return emit.each("Mul", emit.each("Mul", 0.5, x), emit.each("AddV2", 1, error))
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from torchcorn.tf_files.contents import naming, read_message
 from torchcorn.tf_files.keras.containers import parsed
-from torchcorn.tf_files.keras.layer_ops import TRAINING_ONLY
+from torchcorn.tf_files.keras.layer_ops import TRAINING_ONLY, dropout_settings
+from torchcorn.tf_files.keras.structure import plain
 from torchcorn.tf_files.nodes import Listing
 
 _METADATA_FILE = "keras_metadata.pb"
@@ -25,13 +26,11 @@ class KerasNotes:
             *scopes, own = listing.name.split("/")
             names = ("/".join(scopes[-count:]) for count in (3, 2, 1))  # A layer's name may hold slashes.
             kind, config = next((layer for name in names if (layer := self.layers.get(name))), ("", {}))
-            rate, momentum = config.get("rate"), config.get("momentum")
-            if listing.op != "Identity" and isinstance(momentum, float):
-                listing.attributes = listing.attributes | {"momentum": momentum}
-            elif own != "Identity" or len(listing.inputs) != 1:
-                continue
-            elif kind in ("Dropout", "SpatialDropout2D") and isinstance(rate, float) and not config.get("noise_shape"):
-                listing.op, listing.attributes = "Dropout", {"rate": rate, "spatial": kind != "Dropout"}
+            if listing.op != "Identity":
+                if isinstance(momentum := config.get("momentum"), float):
+                    listing.attributes = listing.attributes | {"momentum": momentum}
+            elif own == "Identity" and len(listing.inputs) == 1 and (settings := _dropout(kind, config)):
+                listing.op, listing.attributes = "Dropout", settings
 
     @property
     def lost(self) -> tuple[str, ...]:
@@ -39,7 +38,7 @@ class KerasNotes:
         return tuple(
             f"the {layer[0]} layer {name}, which only training runs"
             for name, layer in self.layers.items()
-            if layer and (layer[0] in TRAINING_ONLY or (layer[0] == "Dropout" and layer[1].get("noise_shape")))
+            if layer and (layer[0] in TRAINING_ONLY or (layer[0] == "Dropout" and not _dropout(*layer)))
         )
 
 
@@ -57,3 +56,9 @@ def read_keras_notes(folder: Path, objects: Any) -> KerasNotes:
             layers[name] = None if name in layers else (str(entry.get("class_name")), config)
     compiled = entries[0].get("training_config") if entries else None
     return KerasNotes(layers, compiled if isinstance(compiled, dict) else None)
+
+
+def _dropout(kind: str, config: dict[str, Any]) -> dict[str, Any] | None:
+    if kind not in ("Dropout", "SpatialDropout2D"):
+        return None
+    return dropout_settings(kind, config.get("rate"), plain(config.get("noise_shape")))

@@ -15,6 +15,7 @@ from torchcorn.tf_files.keras.operation_ops import concatenate, sliced
 
 _IMAGE = of_rank(4)
 _LAST, _FIRST = "channels_last", "channels_first"
+_RESIZES = {"bilinear": "ResizeBilinear", "nearest": "ResizeNearestNeighbor", "bicubic": "ResizeBicubic"}
 _EPSILON = 1e-7  # keras.backend.epsilon()
 
 # In prediction these pass their input on.
@@ -99,6 +100,8 @@ def batch_norm(
     beta = emit.weight("beta", channels) if center else np.zeros(channels)
     statistics = [emit.weight(role, channels) for role in ("moving_mean", "moving_variance")]
     settings = {"epsilon": float(epsilon), "momentum": float(momentum), "data_format": "NHWC" if is_last else "NCHW"}
+    # Only Keras 2's fused kernel, which takes images, follows the unbiased variance.
+    settings["variance"] = "biased" if emit.written.is_keras3 or x.rank == 2 else "unbiased"
     is_training = emit.is_training and emit.is_trainable
     return emit.op("FusedBatchNormV3", x, gamma, beta, *statistics, shape=x.shape, is_training=is_training, **settings)
 
@@ -118,10 +121,20 @@ def layer_norm(
 
 
 def dropout(emit: Emitter, x: Symbol, *, rate: float, noise_shape: Any = None, data_format: str = _LAST) -> Symbol:
-    is_spatial = emit.layer.kind == "SpatialDropout2D"
-    if noise_shape is not None and not is_spatial:  # Such as EfficientNet's, which drops a whole branch.
+    if (settings := dropout_settings(emit.layer.kind, rate, noise_shape)) is None:
         return training_only(emit, x, rate=rate, noise_shape=noise_shape)
-    return emit.each("Dropout", x, rate=float(rate), spatial=is_spatial)
+    return emit.each("Dropout", x, **settings)
+
+
+def dropout_settings(kind: str, rate: Any, noise_shape: Any) -> dict[str, Any] | None:
+    """The rate, and what is dropped as one: an element, a channel, or all of an image, as in EfficientNet."""
+    shapes = {"None": "element", "[None, 1, 1, None]": "channel", "[None, 1, 1, 1]": "image"}
+    per = "channel" if kind == "SpatialDropout2D" else shapes.get(str(noise_shape))
+    return (
+        {"rate": float(rate), "per": per, "spatial": per == "channel"}
+        if per and isinstance(rate, int | float)
+        else None
+    )
 
 
 def training_only(emit: Emitter, x: Symbol, **settings: Any) -> Symbol:
@@ -200,13 +213,21 @@ def resizing(
     data_format: str = _LAST,
 ) -> Symbol:
     one_of("data_format", data_format, _LAST, None)
-    ops = {"bilinear": "ResizeBilinear", "nearest": "ResizeNearestNeighbor", "bicubic": "ResizeBicubic"}
-    op, size = ops[one_of("interpolation", interpolation, *ops)], two("size", [height, width])
+    op, size = _RESIZES[one_of("interpolation", interpolation, *_RESIZES)], two("size", [height, width])
     if crop_to_aspect_ratio:
         own = _size_of(x)
         x = _middle(emit, x, min(own[0], own[1] * height // width), min(own[1], own[0] * width // height))
     shape = (-1, *size, x.shape[-1] if x.shape else -1)
     return emit.op(op, x, emit.integers(size), shape=shape, half_pixel_centers=True, align_corners=False)
+
+
+def up_sampling(
+    emit: Emitter, x: Symbol, *, size: Any, interpolation: str = "nearest", data_format: str = _LAST
+) -> Symbol:
+    one_of("data_format", data_format, _LAST, None)
+    op = _RESIZES[one_of("interpolation", interpolation, *_RESIZES)]
+    sizes = emit.op("Mul", sliced(emit, emit.op("Shape", x), slice(1, 3)), emit.integers(two("size", size)))
+    return emit.op(op, x, sizes, shape=_IMAGE, half_pixel_centers=True, align_corners=False)
 
 
 def center_crop(emit: Emitter, x: Symbol, *, height: int, width: int, data_format: str = _LAST) -> Symbol:
@@ -288,5 +309,6 @@ LAYERS: dict[str, Callable[..., Symbol]] = {
     "Rescaling": rescaling,
     "Normalization": normalization,
     "Resizing": resizing,
+    "UpSampling2D": up_sampling,
     "CenterCrop": center_crop,
 }

@@ -99,7 +99,9 @@ def _layer(stored: dict[str, Any], is_keras3: bool, shared: dict[int, KerasLayer
         config={key: plain(value) for key, value in config.items() if key != "layers"},
         stored=stored,
         is_custom=str(stored.get("module", "keras")).split(".")[0] not in _OWN_PACKAGES,
-        is_operation=is_keras3 and "trainable" not in config and kind not in ("InputLayer", *_MODELS),
+        is_operation=is_keras3
+        and "trainable" not in config
+        and kind not in ("InputLayer", "SpatialDropout2D", *_MODELS),
         calls=[_invocation(node, kind) for node in stored.get("inbound_nodes", ())],
     )
     if kind in _MODELS and "layers" in config and not layer.is_custom:

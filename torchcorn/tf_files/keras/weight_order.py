@@ -1,7 +1,7 @@
 """Which of a Keras file's arrays belongs to which layer."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
 
 import numpy as np
@@ -54,26 +54,30 @@ def assign_by_path(model: KerasLayer, by_path: Mapping[str, np.ndarray | None], 
     stored: defaultdict[str, list[str]] = defaultdict(list)
     for name in sorted((group[1] for group in groups if group[0] == holder and group[1:]), key=lambda n: (len(n), n)):
         stored[re.sub(r"_[0-9]+$", "", name)].append(name)
-    counts: Counter[str] = Counter()
+    kinds: defaultdict[str, list[KerasLayer]] = defaultdict(list)
     for layer in model.layers or ():
-        kind = re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", layer.kind).lower()
-        is_seen = any(leaf.weights for leaf in layer.leaves()) and all(
-            leaf.weights or not roles(leaf) for leaf in layer.leaves()
-        )
-        if layer.is_operation or (is_seen and not is_keras3):
-            continue
-        number = counts[kind]
-        counts[kind] += 1
-        # Keras 2 leaves gaps in its numbers, but no layer out.
-        name = (f"{kind}_{number}" if number else kind) if is_keras3 else "".join(stored[kind][number : number + 1])
-        place = f"{at}{holder}/{name}/"
+        if not layer.is_operation and (is_keras3 or not _is_assigned(layer)):
+            kinds[re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", layer.kind).lower()].append(layer)
+    names = {}
+    for kind, layers in kinds.items():
+        if is_keras3:
+            names |= {layer: f"{kind}_{number}" if number else kind for number, layer in enumerate(layers)}
+        elif len(stored[kind]) == len(layers):  # Keras 2 may leave gaps in its numbers.
+            names |= dict(zip(layers, stored[kind], strict=True))
+    for layer in filter(names.__contains__, model.layers or ()):
+        place = f"{at}{holder}/{names[layer]}/"
         if layer.layers is not None:
             assign_by_path(layer, by_path, is_keras3, place)
-        elif not is_seen:
+        elif not layer.weights:
             arrays: list[np.ndarray] = []
             while (array := by_path.get(f"{place}vars/{len(arrays)}")) is not None:
                 arrays.append(array)
             _give(layer, arrays)
+
+
+def _is_assigned(layer: KerasLayer) -> bool:
+    weighted = [leaf for leaf in layer.leaves() if roles(leaf)]
+    return bool(weighted) and all(leaf.weights for leaf in weighted)
 
 
 def _give(layer: KerasLayer, arrays: list[np.ndarray]) -> None:
