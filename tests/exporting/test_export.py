@@ -10,7 +10,7 @@ import torch
 
 import torchcorn
 from tests.helpers import TINY, make_photos
-from torchcorn.exporting import formats, torchscript
+from torchcorn.exporting import formats, publish, torchscript
 from torchcorn.recipe.files import bundled_recipes
 
 SMALL = [*TINY, "data.size=32", "data.validation_first=0", "train.steps=3", "optimizer.learning_rate=1e-3"]
@@ -87,13 +87,11 @@ def test_torchscript_refuses_floats_instead_of_misreading_them(scripted):
 
 
 def test_an_export_that_differs_is_not_published(colour_run, tmp_path, monkeypatch):
-    save = torchscript.save
+    def save_wrongly(network, *arguments):
+        list(network.buffers())[-1].add_(0.1)
+        return torchscript.save(network, *arguments)
 
-    def save_wrongly(predictor, *arguments):
-        predictor.network.dense2.bias = torch.nn.Parameter(predictor.network.dense2.bias + 0.1)
-        save(predictor, *arguments)
-
-    monkeypatch.setattr(torchscript, "save", save_wrongly)
+    monkeypatch.setitem(publish.WRITERS, "torchscript", save_wrongly)
     (tmp_path / "model.pt").write_text("earlier")
     with pytest.raises(torchcorn.CheckFailed, match="differs"):
         torchcorn.export(colour_run, tmp_path / "model.pt")

@@ -7,13 +7,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 import msgspec
 import torch
 from torch import Tensor, nn
 
-from torchcorn.errors import InputError
-from torchcorn.exporting.formats import EXPORT_VERSION, FORMATS, Description
+from torchcorn.errors import InputError, is_out_of_memory
+from torchcorn.exporting import archive, onnx_model, program, torchscript
+from torchcorn.exporting.blueprint import FollowBlueprint
+from torchcorn.exporting.formats import EXPORT_VERSION, Description, checksum_of
+from torchcorn.kernels.accelerate import accelerate
 from torchcorn.model.devices import open_device
 from torchcorn.model.predictor import Predictor, predictor_from
 from torchcorn.model.resizing import FitImages
@@ -30,7 +34,7 @@ class ExportedPredictor(nn.Module):
 
     def __init__(self, function: Callable[[Tensor], Tensor], card: ModelCard) -> None:
         super().__init__()
-        self.fit = FitImages(card.shape, card.resize)
+        self.fit = FitImages(card.shape, card.resize.fit, card.resize.filter)
         self.card, self.classes = card, list(card.classes)
         self._run = partial(function)  # Not a child module: an exported program refuses `eval()`.
 
@@ -79,37 +83,39 @@ def model_from(
 
 
 def open_export(path: Path, device: str = "cpu") -> OpenModel:
+    """Where the file's blueprint still describes it, that runs on the fast kernels, and its program is not loaded."""
     target = open_device(device)
     try:
-        function, text = FORMATS[_format_of(path)].load(path, target)
-        version = msgspec.json.decode(text)["version"]
-        description = msgspec.json.decode(text, type=Description) if version <= EXPORT_VERSION else None
-    except (InputError, OSError):
-        raise
+        text, parts = (archive if zipfile.is_zipfile(path) else onnx_model).read(path)
+        description = _description(text, path)
+        function: Callable[[Tensor], Tensor]
+        if description.blueprint and description.checksum == checksum_of(parts):
+            function = FollowBlueprint(description.blueprint, parts).to(target)
+            function = accelerate(function, description.info.recipe.train.kernels)
+        else:
+            function = runtime_of(path).load(path, target)
     except Exception as error:  # Each runtime has its own errors for a file that it cannot read.
+        if isinstance(error, InputError | OSError) or is_out_of_memory(error):
+            raise
         raise _not_ours(path) from error
-    if description is None:
-        raise InputError(
-            f"{path} has export format {version}, and this torchcorn reads up to {EXPORT_VERSION}. Upgrade torchcorn."
-        )
     predictor = ExportedPredictor(function, description.info.card).eval()
     return OpenModel(predictor, description.info, description.step, description.weights, target)
 
 
-def _format_of(path: Path) -> str:
+def runtime_of(path: Path) -> ModuleType:
     """The content decides, since --format allows any file name."""
     if not zipfile.is_zipfile(path):
-        with path.open("rb") as file:
-            if file.read(1) != b"\x08":  # An ONNX file opens with its version field.
-                raise _not_ours(path)
-        return "onnx"
-    with zipfile.ZipFile(path) as archive:
-        names = [name.partition("/")[2] for name in archive.namelist()]
-        if "extra/torchcorn.json" not in names:
-            raise _not_ours(path)
-        if damaged := archive.testzip():  # torch reads damaged weights without complaint.
-            raise InputError(f"{path} is damaged (checksum mismatch in {damaged}). Export it again.")
-    return "pt2" if "archive_format" in names else "torchscript"
+        return onnx_model
+    with zipfile.ZipFile(path) as file:
+        return program if any(name.endswith("/archive_format") for name in file.namelist()) else torchscript
+
+
+def _description(text: str, path: Path) -> Description:
+    if (version := msgspec.json.decode(text)["version"]) > EXPORT_VERSION:
+        raise InputError(
+            f"{path} has export format {version}, and this torchcorn reads up to {EXPORT_VERSION}. Upgrade torchcorn."
+        )
+    return msgspec.json.decode(text, type=Description)
 
 
 def _not_ours(path: Path) -> InputError:

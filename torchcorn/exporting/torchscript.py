@@ -2,40 +2,64 @@
 
 import io
 import warnings
-import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx, nn
 
-from torchcorn.model.predictor import Predictor
+from torchcorn.exporting import archive
+from torchcorn.exporting.blueprint import Parts
+from torchcorn.exporting.capture import as_module, aten
+from torchcorn.exporting.checking import TOLERANCE, difference
+from torchcorn.exporting.rewrites import images_per_piece, streamlined
+from torchcorn.model.resizing import FitImages
+from torchcorn.runs.card import ModelCard
 
 
-@contextmanager
-def _quietly() -> Iterator[None]:
-    with warnings.catch_warnings():
+class InPieces(nn.Module):
+    """Fits images to the model, and on a CPU runs `piece` of them at a time. With 0 it runs them all at once."""
+
+    classes: list[str]
+
+    def __init__(self, network: nn.Module, card: ModelCard, piece: int) -> None:
+        super().__init__()
+        self.fit = FitImages(card.shape, card.resize.fit, card.resize.filter)
+        self.network, self.classes, self.piece = network, list(card.classes), piece
+
+    def forward(self, images: Tensor) -> Tensor:
+        pixels = self.fit(images)
+        if not pixels.is_cpu or self.piece == 0:
+            return self.network(pixels)
+        # glibc gives freed memory back to the system unless it has seen a block this large come and go, and fetching
+        # it again for each piece takes as long as the arithmetic. The block is never touched.
+        piece = min(self.piece, torch.empty(30 << 20, dtype=torch.uint8, device=pixels.device).numel())
+        return torch.cat([self.network(some) for some in pixels.split(piece)])
+
+
+def save(network: nn.Module, card: ModelCard, images: Tensor, describe: Callable[[Parts], str]) -> bytes:
+    piece = 0
+    if isinstance(network, fx.GraphModule):
+        expected = network(images)
+        if difference(torch.cat([network(image) for image in images.split(1)]), expected) < TOLERANCE / 4:
+            piece = images_per_piece(network)  # Else the network reads across the batch.
+        fast = streamlined(network, winograd=True)
+        network = _scriptable(fast if difference(fast(images), expected) < TOLERANCE / 4 else streamlined(network))
+    with warnings.catch_warnings(action="ignore"):
+        torch.jit.save(torch.jit.script(InPieces(network, card, piece).eval()), saved := io.BytesIO())
+    return archive.described(saved, describe)
+
+
+def load(path: Path, device: torch.device) -> Callable[[Tensor], Tensor]:
+    with warnings.catch_warnings(), path.open("rb") as file:
         warnings.filterwarnings("ignore", ".*torch.jit.*")
-        warnings.simplefilter("ignore", torch.jit.TracerWarning)
-        yield
+        return torch.jit.load(file, device)
 
 
-def save(predictor: Predictor, example: Tensor, description: str, path: Path) -> None:
-    # The network is traced, which any backbone allows; resizing branches on the input, so it is scripted.
-    with _quietly():
-        inputs = example[:, :, : predictor.crop[0] or None, : predictor.crop[1] or None].to(predictor.weight_like.dtype)
-        predictor.network = torch.jit.trace(predictor.network, inputs, check_trace=False)
-        scripted = torch.jit.script(predictor)
-        torch.jit.save(scripted, saved := io.BytesIO(), {"torchcorn.json": description})
-    # The debugging records hold the call stack of the export, with this machine's paths.
-    with zipfile.ZipFile(saved) as whole, zipfile.ZipFile(path, "w") as kept:
-        for name in whole.namelist():
-            if not name.endswith(".debug_pkl"):
-                kept.writestr(zipfile.ZipInfo(name), whole.read(name))
-
-
-def load(path: Path, device: torch.device) -> tuple[Callable[[Tensor], Tensor], str]:
-    files = {"torchcorn.json": b""}
-    with _quietly(), path.open("rb") as file:
-        return torch.jit.load(file, device, files), files["torchcorn.json"].decode()
+def _scriptable(module: fx.GraphModule) -> fx.GraphModule:
+    """TorchScript picks an operator's overload itself."""
+    for node in module.graph.nodes:
+        node.target = (
+            aten.size if node.target is aten.sym_size.int else getattr(node.target, "overloadpacket", node.target)
+        )
+    return as_module(module.graph)

@@ -28,7 +28,7 @@ class Predictor(nn.Module):
         if self.is_raw:
             info = RunInfo(recipe=load_recipe("corn"), card=info)
         card, settings = info.card, info.recipe.input
-        self.fit: nn.Module = FitImages(card.shape, card.resize)
+        self.fit: nn.Module = FitImages(card.shape, card.resize.fit, card.resize.filter)
         self.network = network
         self.card, self.classes = card, list(card.classes)
         self.crop, self.span, self.standardised = pair(settings.crop or 0), settings.range, settings.standardise
