@@ -28,8 +28,9 @@ MAX_SKETCHES = 2**14
 _MARK = np.dtype("<u8")
 _SKETCH_SIDE, _SKETCH_LENGTH, _SKETCH_SCALE = 8, 32, 200
 # Lowe's ratio test: a copy lies far nearer to its original than to the next image. A few new images do so by chance.
-_NEAREST_RATIO = 0.35
+_NEAREST_RATIO = 0.45
 _CHANCE_SHARE = 0.02
+_ENOUGH_COPIES, _COPY_REACH = 5, 2.5
 _SAME_FILE_DISTANCE = 0.3  # Sketches have about length 1.
 
 
@@ -185,7 +186,9 @@ def _resized_copies(seen: Seen, samples: Samples) -> np.ndarray:
             "This data holds training images at another size or decoding, and not all of them can be told apart. "
             "Give the photos, or records made as the training records were."
         )
-    return copies
+    # Where several images are much alike the ratio misses copies, so the sure ones say how far a copy can lie.
+    reach = _COPY_REACH * np.median(distance[copies]) if copies.sum() >= _ENOUGH_COPIES else 0
+    return copies | (distance < reach)
 
 
 def _sketches(samples: Samples) -> np.ndarray:

@@ -19,8 +19,10 @@ from torchcorn.runs.card import Familiar
 
 _MOST_IMAGES = 2000
 _SIDE, _SCALES = 64, 4
+_COLOUR_SCALE = 2  # Finer detail in colour says more of the JPEG quality than of the subject.
 _TONES = (0.05, 0.25, 0.5, 0.75, 0.95)
-_LEAST_SPREAD = 0.06  # Of any measure of the look, all logarithms. Another JPEG quality moves them about this much.
+_DARKEST_TONE = 0.2  # Of the mean. Shadows below it are mostly noise and rounding.
+_LEAST_SPREAD = 0.08  # Of any measure of the look, all logarithms. Smaller differences never count.
 _FOLDS, _SPARE_RADIUS = 5, 1.5
 _SPARE_LIGHT = (0.06, 0.03)  # Past the training range, in brightness and in each channel's cast.
 _BLANK_SHARE = 0.25  # Of the least contrast in training.
@@ -48,11 +50,12 @@ def learn_familiar(train: Samples, augment: Augment, is_regression: bool) -> Fam
     casts = light.shape[1] - 1
     gains = np.array([max(augment.gain, min(augment.brightness / 128, 0.5)), *[augment.channel_gain] * casts])
     spare = np.array([_SPARE_LIGHT[0], *[_SPARE_LIGHT[1]] * casts]) + light.std(0)
+    lower, upper = np.quantile(light, [0.25, 0.75], axis=0)
     centre, whitening = _fit(look)
     return Familiar(
         least_contrast=float(contrast.min()),
-        least_light=tuple((light.min(0) + np.log1p(-gains) - spare).tolist()),
-        most_light=tuple((light.max(0) + np.log1p(gains) + spare).tolist()),
+        least_light=tuple((np.minimum(light.min(0), lower + np.log1p(-gains)) - spare).tolist()),
+        most_light=tuple((np.maximum(light.max(0), upper + np.log1p(gains)) + spare).tolist()),
         centre=tuple(centre.tolist()),
         whitening=tuple(map(tuple, whitening.tolist())),
         radius=radius,
@@ -68,7 +71,7 @@ def unfamiliar_reasons(familiar: Familiar, pixels: Tensor, outputs: np.ndarray) 
     checks = {
         "a blank frame": found.contrast < _BLANK_SHARE * familiar.least_contrast,
         # Other light also changes the look a little, by clipping and noise.
-        "another subject: unlike the training photos": distance > np.where((too_little | too_much).any(1), 3, 1),
+        "another subject: unlike the training photos": distance > np.where((too_little | too_much).any(1), 1.5, 1),
         "other lighting: darker than the training photos": too_little[:, 0],
         "other lighting: brighter than the training photos": too_much[:, 0],
         "other lighting: another colour cast than the training photos": (too_little | too_much).any(1),
@@ -83,20 +86,22 @@ def unfamiliar_reasons(familiar: Familiar, pixels: Tensor, outputs: np.ndarray) 
 def _measure(pixels: Tensor) -> _Measures:
     colours = pixels[:, :3] if pixels.shape[1] >= 3 else pixels[:, :1]
     size = [min(side, _SIDE) for side in colours.shape[2:]]
-    image = functional.adaptive_avg_pool2d(colours.float(), size) + 2  # Keeps the logarithm of black finite.
-    means = image.mean((2, 3), keepdim=True)
-    brightness = means.mean(1, keepdim=True)
-    light = torch.cat([brightness, means / brightness], 1).log().flatten(1)
+    image = functional.adaptive_avg_pool2d(colours.float(), size)
+    # The highlights show the light, whatever share of the frame the subject fills. The 1 keeps black finite.
+    highlights = image.flatten(2).quantile(_TONES[-1], dim=2) + 1
+    brightness = highlights.mean(1, keepdim=True)
+    light = torch.cat([brightness, highlights / brightness], 1).log()
 
-    even = image / means
+    even = image / image.mean((2, 3), keepdim=True).clamp(min=1)
     planes = even.mean(1, keepdim=True)
-    look = [planes.flatten(1).quantile(torch.tensor(_TONES), dim=1).T.log()]
+    look = [(planes.flatten(1).quantile(torch.tensor(_TONES), dim=1).T + _DARKEST_TONE).log()]
     if even.shape[1] == 3:
         red, green, blue = even.split(1, 1)
         planes = torch.cat([planes, red - green, (red + green) / 2 - blue], 1)
-    for _ in range(_SCALES):  # A Laplacian pyramid.
+    for scale in range(_SCALES):  # A Laplacian pyramid.
         coarse = functional.adaptive_avg_pool2d(planes, [max(1, side // 2) for side in planes.shape[2:]])
-        look.append(_strength(planes - functional.interpolate(coarse, planes.shape[2:], mode="bilinear")))
+        detail = planes - functional.interpolate(coarse, planes.shape[2:], mode="bilinear")
+        look.append(_strength(detail if scale >= _COLOUR_SCALE else detail[:, :1]))
         planes = coarse
     look.append(_strength(planes - planes.mean((2, 3), keepdim=True)))
     contrast = image.std((2, 3), correction=0).mean(1)
