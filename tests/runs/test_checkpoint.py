@@ -32,9 +32,9 @@ def test_any_flipped_bit_or_cut_reads_as_damage(small, tmp_path):
 
 def test_a_newer_checkpoint_is_refused_and_not_taken_for_damage(small, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "CHECKPOINT_VERSION", 2)
+        patch.setattr(checkpoints, "CHECKPOINT_VERSION", 3)
         Run(tmp_path).save(small)
-    with pytest.raises(InputError, match=r"checkpoint format 2.*Upgrade"):
+    with pytest.raises(InputError, match=r"checkpoint format 3.*Upgrade"):
         Run(tmp_path).newest()
 
 

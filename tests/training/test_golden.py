@@ -6,7 +6,7 @@ import torch
 
 from torchcorn import TFRecordDataset
 from torchcorn.data.batches import Batch
-from torchcorn.model import layers
+from torchcorn.model.forms.windows import FlatLinear
 from torchcorn.recipe.files import load_recipe
 from torchcorn.records.photos import Resize
 from torchcorn.runs.card import ModelCard, RunInfo
@@ -74,7 +74,7 @@ def average_after_the_update(monkeypatch):
 
 
 def flatten_channels_first(monkeypatch):
-    monkeypatch.setattr(layers, "flatten_hwc", lambda x: x.flatten(1))
+    monkeypatch.setattr(FlatLinear, "forward", lambda layer, x: torch.nn.Linear.forward(layer, x.flatten(1)))
     return []
 
 

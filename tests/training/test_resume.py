@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -34,16 +35,26 @@ def wait_until(condition, process):
     [(3, "stock"), *(pytest.param(20, kernels, marks=pytest.mark.slow) for kernels in ("stock", "fused"))],
 )
 def test_killed_runs_end_on_the_same_bits(colour_photos, tmp_path, kills, kernels):
-    steps = 25 * kills
+    steps = 20 * kills + 60
     settings = sets([*TINY, f"schedule.steps={steps}", "train.save_every=3", f"train.kernels={kernels}"])
     whole, broken = tmp_path / "whole", tmp_path / "broken"
-    chance, killed_in_a_save = random.Random(0), 0
+    chance = random.Random(0)
 
     def launch(run):
         return start("train", "corn", "--data", colour_photos, "--run", run, *settings)
 
     def is_saving():
         return any((broken / "checkpoints").glob("*.partial"))
+
+    def hold_in_a_save(process):
+        held = psutil.Process(process.pid)
+        while True:
+            wait_until(is_saving, process)
+            held.suspend()
+            wait_until(lambda: held.status() == psutil.STATUS_STOPPED, process)
+            if is_saving():
+                return
+            held.resume()
 
     finish(launch(whole))
     for kill in range(kills):
@@ -52,12 +63,11 @@ def test_killed_runs_end_on_the_same_bits(colour_photos, tmp_path, kills, kernel
             time.sleep(chance.uniform(0.5, 4))
         else:
             wait_until(lambda target=target: max(Run(broken).checkpoints(), default=0) >= target, process)
-            wait_until(is_saving, process) if kill % 2 == 0 else time.sleep(chance.uniform(0, 0.02))
+            hold_in_a_save(process) if kill % 2 == 0 else time.sleep(chance.uniform(0, 0.02))
         process.kill()
         process.communicate()
-        killed_in_a_save += is_saving()
+        assert is_saving() or kill % 2 or kill % 7 == 6
     assert "Resuming" in finish(launch(broken))
-    assert killed_in_a_save or kills < 20
     assert not is_saving()
     assert_same_run(whole, broken)
 

@@ -1,15 +1,19 @@
 """The `torchcorn` program: finds a command, and turns errors into messages and exit codes."""
 
+import io
 import logging
+import os
 import signal
 import sys
+from contextlib import suppress
 from importlib import import_module
-from typing import Any
+from pathlib import Path
+from typing import Any, TextIO
 
 import click
 
 from torchcorn import __version__
-from torchcorn.errors import CheckFailed, InputError, Interrupted
+from torchcorn.errors import CheckFailed, InputError, Interrupted, is_out_of_memory
 from torchcorn.spelling import recipe_keys
 from torchcorn.terminal import printable
 
@@ -18,12 +22,22 @@ COMMANDS = [
     "demo", "pack", "inspect", "verify", "index", "recipes", "train",
     "evaluate", "predict", "export", "import-tf", "compare", "report",
 ]  # fmt: skip
+_EXIT_ON_CLOSED_PIPE = 141  # 128 plus SIGPIPE, as shells expect.
 
 
 class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time: a progress bar swaps stderr to print above itself.
-        print(printable(record.getMessage(), keep="\n"), file=sys.stderr, flush=True)
+        try:
+            # Looked up each time: a progress bar swaps stderr to print above itself.
+            print(printable(record.getMessage(), keep="\n"), file=sys.stderr, flush=True)
+        except OSError:  # Nobody reads the notices any more, which is no reason to stop the work.
+            _discard(sys.stderr)
+
+
+def _discard(stream: TextIO) -> None:
+    """Send what is left nowhere, or Python's last flush would fail and change the exit code."""
+    with suppress(OSError), Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def _in_words(error: Exception) -> str:
@@ -50,6 +64,8 @@ class _Program(click.Group):
         return name, command, rest
 
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # A Windows code page lacks most characters.
+            sys.stdout.reconfigure(errors="backslashreplace")
         logger = logging.getLogger("torchcorn")
         handler, level = _StderrHandler(), logger.level
         logger.addHandler(handler)
@@ -57,17 +73,23 @@ class _Program(click.Group):
         logger.propagate = False
         try:
             return super().invoke(ctx)
-        except BrokenPipeError:
-            raise
+        except BrokenPipeError:  # click would exit with 1, which here means a failed check.
+            _discard(sys.stdout)
+            ctx.exit(_EXIT_ON_CLOSED_PIPE)
         except Interrupted as stop:
             logger.warning("%s", stop)
             ctx.exit(128 + stop.signal_number)
-        except KeyboardInterrupt:  # click would exit with 1, which here means a failed check.
+        except KeyboardInterrupt:
             logger.warning("Stopped.")
             ctx.exit(128 + signal.SIGINT)
         except (InputError, CheckFailed, OSError) as error:
             logger.error("Error: %s", _in_words(error))
             ctx.exit(1 if isinstance(error, CheckFailed) else 2)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            logger.error("Error: There is not enough memory. Free some, or use a smaller batch, network or image size.")
+            ctx.exit(2)
         finally:
             logger.removeHandler(handler)
             logger.setLevel(level)

@@ -1,5 +1,7 @@
 """Results on stdout, as a table or JSON."""
 
+import json
+import math
 from collections.abc import Iterable, Sequence
 
 import click
@@ -16,7 +18,17 @@ def print_line(text: str) -> None:
 
 def print_json(result: object, one_line: bool = False) -> None:
     """Print dicts, lists, dataclasses or Structs. Paths become text, and NaN becomes null."""
-    click.echo(msgspec.json.format(msgspec.json.encode(result, enc_hook=str), indent=0 if one_line else 2))
+    plain = _without_nan(msgspec.to_builtins(result, enc_hook=str, str_keys=True))
+    text = json.dumps(plain, indent=None if one_line else 2, ensure_ascii=False)
+    click.echo(text.encode("utf-8", "backslashreplace"))  # A file name's stray bytes become JSON's own escapes.
+
+
+def _without_nan(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _without_nan(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [*map(_without_nan, value)]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def print_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> None:

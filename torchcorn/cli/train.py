@@ -1,9 +1,10 @@
+import json
 import logging
 import os
 
 import click
 
-from torchcorn.cli.options import data_option, device_option, set_option
+from torchcorn.cli.options import data_option, device_option, module_option, set_option
 from torchcorn.cli.output import json_option, print_json, print_line
 from torchcorn.spelling import shell_word
 
@@ -14,10 +15,21 @@ logger = logging.getLogger(__name__)
 @click.argument("recipe")
 @data_option
 @click.option("--run", required=True, metavar="RUN", help="The folder for checkpoints and metrics.")
+@click.option("--labels", metavar="FILE", help="The sheet with each photo's label, as data.labels.")
+@module_option
 @set_option
 @device_option
 @json_option
-def command(recipe: str, data: str, run: str, overrides: tuple[str, ...], device: str, as_json: bool) -> None:
+def command(
+    recipe: str,
+    data: str,
+    run: str,
+    labels: str | None,
+    module: str | None,
+    overrides: tuple[str, ...],
+    device: str,
+    as_json: bool,
+) -> None:
     """Train RECIPE, a bundled name or a TOML file, on DATA. The same command again resumes.
 
     Photos are packed into the run folder first. Ctrl-C saves and exits.
@@ -28,12 +40,16 @@ def command(recipe: str, data: str, run: str, overrides: tuple[str, ...], device
     leads = os.environ.get("RANK", "0") == "0"
     if not leads:
         logging.getLogger("torchcorn").setLevel(logging.ERROR)
-    result = train(recipe, data, run, overrides, device=device)
+    if labels:
+        overrides += (f"data.labels={json.dumps(labels, ensure_ascii=False)}",)
+    result = train(recipe, data, run, overrides, device=device, module=module)
     if not leads:
         return
     if as_json:
         print_json(result)
     else:
         score = f"Test {headline(result['test'])}." if result["test"] else "The data has no test split to score."
-        print_line(f"Trained to step {result['step']:,}. {score}")
-    logger.info("For curves and mistakes on one page: torchcorn report %s", shell_word(run))
+        best = f", and kept the best model, of step {result['best_step']:,}" if result["best_step"] else ""
+        print_line(f"Trained to step {result['step']:,}{best}. {score}")
+    words = [run, "--module", module] if module else [run]
+    logger.info("For curves and mistakes on one page: torchcorn report %s", " ".join(map(shell_word, words)))

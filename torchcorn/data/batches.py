@@ -1,21 +1,25 @@
 """The batch for each training step."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchcorn.data.augment import DRAWS_PER_IMAGE, augment, to_device
-from torchcorn.data.randomness import Stream, batch_positions, generator
-from torchcorn.data.samples import Samples, image_shape
+from torchcorn.data.randomness import Stream, batch_positions, borrowed_generators, generator
+from torchcorn.data.samples import Samples
 from torchcorn.errors import InputError
-from torchcorn.recipe.layers import Dropout
-from torchcorn.recipe.settings import Augment, Loss, Recipe
-from torchcorn.recipe.shapes import Placed
+from torchcorn.recipe.settings import Augment, Loss
+from torchcorn.recipe.shapes import network_input
+from torchcorn.runs.card import RunInfo
+
+Transform = Callable[[Tensor], Any]
+Dropouts = Mapping[str, tuple[tuple[int, ...], float]]  # By name: one image's shape there, and the share that is kept.
 
 _SMALL_IMAGE_BYTES, _HELD_BYTES = 4096, 2**28
 
@@ -37,23 +41,27 @@ class Batches:
     def __init__(
         self,
         samples: Samples,
-        recipe: Recipe,
-        plan: Sequence[Placed],
+        info: RunInfo,
+        dropouts: Dropouts | None = None,
         share: slice = slice(None),
         device: torch.device | str = "cpu",
+        transform: Transform | None = None,
     ) -> None:
-        self.samples, self.recipe, self.share, self.device = samples, recipe, share, torch.device(device)
-        self.size = plan[0].input
-        self.is_augmented = recipe.augment != Augment() or recipe.input.crop is not None
-        self.dropouts = [(placed, placed.layer.keep) for placed in plan if isinstance(placed.layer, Dropout)]
-        self.class_weights = class_weights(recipe.loss, samples.targets, plan[-1].output[0])
-        self.dtype = getattr(torch, recipe.train.weight_type)
-        self._by_target = np.argsort(samples.targets, kind="stable") if recipe.train.stratify else None
+        self.samples, self.recipe, self.share, self.device = samples, info.recipe, share, torch.device(device)
+        self.dropouts, self.transform = dropouts or {}, transform
+        self.stored_size, self.size = info.card.shape, network_input(info.recipe, info.card.shape)
+        self.is_augmented = self.recipe.augment != Augment() or self.recipe.input.crop is not None
+        self.class_weights = class_weights(self.recipe.loss, samples.targets, info.card.outputs)
+        self.dtype = getattr(torch, self.recipe.train.weight_type)
+        self._by_target = np.argsort(samples.targets, kind="stable") if self.recipe.train.stratify else None
         self._held: np.ndarray | None = None
 
     def __getitem__(self, step: int) -> Batch:
         batch_size, positions = self.recipe.train.batch_size, self.positions(step)[self.share]
-        pixels, targets = to_device(self._pixels(positions), self.device), self.samples.targets[positions]
+        pixels, targets = self._pixels(positions), self.samples.targets[positions]
+        if self.transform is not None:
+            pixels = self._transformed(self.transform, pixels, step)
+        pixels = to_device(pixels, self.device)
         if self.is_augmented:
             pixels = augment(pixels, self.recipe.augment, self.size, self.draws(step)[self.share], self.dtype)
         weights = None if self.class_weights is None else self._tensor(self.class_weights[targets])
@@ -77,7 +85,8 @@ class Batches:
     def between(self, start: int, stop: int) -> Iterator[Batch]:
         """The batches in order. For an accelerator, a thread reads the next while the device works on this one."""
         self._hold_small_images(stop - start)
-        if self.device.type != "cuda":
+        # A transform uses the global generators, which a second thread would share with the network.
+        if self.device.type != "cuda" or self.transform is not None:
             yield from map(self.__getitem__, range(start, stop))
             return
         with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(self.device,)) as reader:
@@ -93,18 +102,45 @@ class Batches:
 
     def _hold_small_images(self, steps: int) -> None:
         """Reading small records one by one would take a fifth of a step, so a run that sees most reads them once."""
-        size, count = math.prod(image_shape(self.samples.dataset)), len(self.samples)
+        size, count = math.prod(self.stored_size), len(self.samples)
         sees_most = 2 * steps * self.recipe.train.batch_size >= count
         if sees_most and size <= _SMALL_IMAGE_BYTES and size * count <= _HELD_BYTES:
             self._held = self.samples.pixels(slice(None)).permute(0, 2, 3, 1).contiguous().numpy()
+
+    def _transformed(self, transform: Transform, pixels: Tensor, step: int) -> Tensor:
+        settings, images = self.recipe.train, []
+        seeds = generator(settings.seed, Stream.TRANSFORM, step).integers(2**32, size=settings.batch_size)
+        with borrowed_generators() as reseed:
+            for image, seed in zip(pixels.contiguous(), seeds[self.share].tolist(), strict=True):
+                reseed(seed)
+                images.append(self._checked(transform(image)).permute(1, 2, 0))
+        if len({image.shape for image in images}) > 1:
+            raise InputError("The transform gives images of different sizes, and a batch needs one.")
+        return torch.stack(images).permute(0, 3, 1, 2)
+
+    def _checked(self, image: object) -> Tensor:
+        """Evaluation and exports know no transform, so one that changed the scale or the size would mislead them."""
+        if not isinstance(image, Tensor) or image.dtype != torch.uint8:
+            given = image.dtype if isinstance(image, Tensor) else type(image).__name__
+            raise InputError(
+                f"The transform gives {given}, and should give a uint8 tensor, as it takes one. Scale pixels with the "
+                "recipe's input.range or within the module, so that evaluation and exports do the same."
+            )
+        shapes = sorted({(channels, height, width) for height, width, channels in (self.stored_size, self.size)})
+        if image.shape not in shapes:
+            raise InputError(
+                f"The transform gives shape {tuple(image.shape)}, and should give {' or '.join(map(str, shapes))}. "
+                "For another size, set data.size; to train on crops, set input.crop to their size."
+            )
+        return image.as_subclass(Tensor)
 
     def _dropout_masks(self, step: int) -> dict[str, Tensor]:
         if not self.dropouts:
             return {}
         random, masks = generator(self.recipe.train.seed, Stream.DROPOUT, step), {}
-        for placed, keep in self.dropouts:
-            kept = random.random((self.recipe.train.batch_size, *placed.input), np.float32)[self.share] < keep
-            masks[placed.name] = self._tensor(kept).movedim(-1, 1)
+        for name, (shape, keep) in self.dropouts.items():
+            channels_last = (self.recipe.train.batch_size, *shape[1:], shape[0])
+            masks[name] = self._tensor(random.random(channels_last, np.float32)[self.share] < keep).movedim(-1, 1)
         return masks
 
     def _tensor(self, array: np.ndarray) -> Tensor:

@@ -41,8 +41,7 @@ def make_network(info: RunInfo, module: ModuleSource | None = None, fresh: bool 
             return Network(recipe, card.shape, card.outputs, fresh=fresh)
         network = _instance(module, card.outputs, network_input(recipe, card.shape))
         network.to("cpu", getattr(torch, recipe.train.weight_type))
-        if any(map(nn.parameter.is_lazy, network.state_dict(keep_vars=True).values())):
-            check_outputs(network, info)
+        _check_outputs(network, info)  # Which also gives lazy layers their weights.
     if others := [name for name, value in network.state_dict().items() if not isinstance(value, Tensor)]:
         raise InputError(f"A checkpoint holds only tensors, and the module's state_dict also has {some_of(others)}.")
     return network
@@ -54,7 +53,6 @@ def trained_network(checkpoint: Checkpoint, weights: str = "ema", module: Module
     network.to(getattr(torch, checkpoint.info.recipe.train.weight_type))
     if module is not None:
         check_fit(network, checkpoint.weights)
-        check_outputs(network, checkpoint.info)
     network.load_state_dict(checkpoint.chosen(weights))
     restore_buffers(network, checkpoint.buffers)
     return network.eval().requires_grad_(False)
@@ -78,7 +76,7 @@ def check_fit(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
         )
 
 
-def check_outputs(network: nn.Module, info: RunInfo) -> None:
+def _check_outputs(network: nn.Module, info: RunInfo) -> None:
     """Run the network once, in evaluation mode, on two blank images."""
     images = blank_images(info)
     try:

@@ -6,13 +6,13 @@ import re
 import tomllib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
 import tomli_w
 
 from torchcorn.errors import InputError
-from torchcorn.recipe.layers import Layer
+from torchcorn.recipe.layers import KINDS
 from torchcorn.recipe.settings import RECIPE_VERSION, Recipe
 from torchcorn.recipe.shapes import layer_names
 
@@ -20,7 +20,6 @@ RecipeSource = str | os.PathLike[str] | Recipe
 
 MAX_RECIPE_BYTES = 1_000_000
 _OPTIMIZER_DEFAULTS = {"adamw": {"weight_decay": 0.01}, "rmsprop": {"epsilon": 1e-10}}
-_LAYER_TYPES = {str(layer.__struct_config__.tag): layer for layer in get_args(Layer)}
 
 
 def bundled_recipes() -> dict[str, Path]:
@@ -28,6 +27,13 @@ def bundled_recipes() -> dict[str, Path]:
     # A wheel holds configs/ inside the package, and a checkout beside it.
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
     return {path.stem: path for path in sorted(folder.glob("*.toml"), key=lambda path: path.stem)}
+
+
+def earlier_forms(source: RecipeSource) -> list[Path]:
+    """A bundled recipe as earlier releases had it, so that the command that began a run still resumes it."""
+    if isinstance(source, Recipe) or str(source) not in bundled_recipes():
+        return []
+    return sorted(Path(__file__).with_name("earlier").glob(f"*/{source}.toml"))
 
 
 def recipe_text(source: str | os.PathLike[str]) -> str:
@@ -118,7 +124,7 @@ def _child(parent: Any, part: str, key: str) -> Any:
         return parent.setdefault(part, {})
     if not (isinstance(parent, list) and all(isinstance(layer, dict) for layer in parent)):
         raise InputError(f"{key} is not a recipe key.")
-    names = layer_names(str(layer.get("type")) for layer in parent)
+    names = layer_names((str(layer.get("type")) for layer in parent), (layer.get("name") for layer in parent))
     for index, name in enumerate(names):
         if part in (name, str(index)):
             return parent[index]
@@ -130,7 +136,9 @@ def _explain(message: str, table: dict[str, Any]) -> str:
     problem, _, place = message.partition(" - at `$")
     path = re.findall(r"\w+", place)
     value: Any = table
+    parent = None
     for part in path:
+        parent = value
         value = value[int(part)] if isinstance(value, list) else value.get(part)
     if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
         if not path and isinstance(inner := table[unknown[1]], dict) and inner:
@@ -141,7 +149,7 @@ def _explain(message: str, table: dict[str, Any]) -> str:
         return f"{key} is not a recipe key. The nearest is {_nearest_key(path, value)}."
     key = ".".join(path) or "the top level"
     problem = problem[0].lower() + problem[1:]
-    if choices := _choices(path):
+    if choices := _choices(path, parent):
         return f"{key} is {value!r}, but should be one of {', '.join(choices)}."
     return f"{key}: {problem}." if isinstance(value, dict) else f"{key} is {value!r}: {problem}."
 
@@ -152,7 +160,7 @@ def _sections() -> dict[str, Any]:
 
 def _nearest_key(path: list[str], parent: dict[str, Any]) -> str:
     if path[:2] == ["model", "layers"]:
-        keys = [".".join([*path[:-1], field]) for field in ("type", *_LAYER_TYPES[parent["type"]].__struct_fields__)]
+        keys = [".".join([*path[:-1], field]) for field in ("type", *KINDS[parent["type"]].__struct_fields__)]
     else:
         keys = [f"{name}.{field}" for name, section in _sections().items() for field in section.__struct_fields__]
         if path[-1] == "lr":
@@ -162,13 +170,18 @@ def _nearest_key(path: list[str], parent: dict[str, Any]) -> str:
     return max(reversed(same_ending or keys), key=lambda key: difflib.SequenceMatcher(a=".".join(path), b=key).ratio())
 
 
-def _choices(path: list[str]) -> list[str]:
-    if path[:2] == ["model", "layers"]:
-        return list(_LAYER_TYPES) if path[-1] == "type" else ["same", "valid"] if path[-1] == "padding" else []
-    if len(path) != 2:
+def _choices(path: list[str], parent: Any) -> list[str]:
+    is_layer_key = path[:2] == ["model", "layers"] and len(path) == 4
+    if is_layer_key and path[-1] == "type":
+        return list(KINDS)
+    if not is_layer_key and len(path) != 2:
         return []
-    field = next(field for field in msgspec.structs.fields(_sections()[path[0]]) if field.name == path[1])
+    owner = KINDS[parent["type"]] if is_layer_key else _sections()[path[0]]
+    field = next(field for field in msgspec.structs.fields(owner) if field.name == path[-1])
     options = msgspec.inspect.type_info(field.type)
+    if isinstance(options, msgspec.inspect.UnionType):
+        kinds = [kind for kind in options.types if not isinstance(kind, msgspec.inspect.NoneType)]
+        options = kinds[0] if len(kinds) == 1 else options
     return list(map(str, options.values)) if isinstance(options, msgspec.inspect.LiteralType) else []
 
 

@@ -35,7 +35,7 @@ class Data(_Section, frozen=True):
     label_column: str | int | None = None
     decimal: Literal["point", "comma"] | None = None
     skip_bad: bool = False
-    numbered_classes: bool = False  # Dozens of numbers as folder names are classes, and not measured values.
+    numbered_classes: bool | None = None  # Whether labels that are numbers are classes, or measured values.
     quantity: str | None = None  # What is measured, with its unit, for the report.
     classes: tuple[str | int | float, ...] | None = None
     image_key: str | None = None
@@ -77,7 +77,7 @@ class Augment(_Section, frozen=True):
 
 
 class Model(_Section, frozen=True):
-    layers: Annotated[tuple[Layer, ...], Meta(max_length=1000)] = ()  # Empty for the user's own module.
+    layers: Annotated[tuple[Layer, ...], Meta(max_length=10_000)] = ()  # Empty for the user's own module.
     freeze: tuple[str, ...] = ()
     task: Task = "classification"
     tf_step: tuple[str, Literal["int32", "int64"]] | None = None  # The step's name and type in a TensorFlow checkpoint.

@@ -13,8 +13,8 @@ from typing import Any
 
 from torch import Tensor
 
-from torchcorn.recipe.layers import kind
-from torchcorn.recipe.shapes import Placed
+from torchcorn.atomic import naming_failed_writes
+from torchcorn.model.parts import Call
 from torchcorn.records.format.writing import frame_record
 from torchcorn.reporting.pictures import png_bytes
 from torchcorn.runs.metrics import Row
@@ -23,7 +23,9 @@ _SCALARS = ("loss", "learning_rate", "images_per_second", "accuracy", "mae", "rm
 
 
 def tensorboard_installed() -> bool:
-    return importlib.util.find_spec("tensorboard") is not None
+    """A bare folder of that name, such as a run's own, is found too, but has no origin."""
+    spec = importlib.util.find_spec("tensorboard")
+    return bool(spec and spec.origin and spec.submodule_search_locations)
 
 
 class EventWriter:
@@ -33,6 +35,7 @@ class EventWriter:
         from tensorboard.compat.proto.event_pb2 import Event
 
         self._event: Any = Event
+        self._folder = folder
         folder.mkdir(exist_ok=True)
         for old in folder.glob("events.out.tfevents.*.torchcorn"):
             with suppress(PermissionError):  # On Windows, while TensorBoard has it open.
@@ -50,23 +53,27 @@ class EventWriter:
         ]
         self._write(row.get("time"), step=row["step"], summary={"value": values})
 
-    def describe(self, plan: Sequence[Placed], pixels: Tensor) -> None:
+    def describe(self, calls: Sequence[Call], pixels: Tensor) -> None:
         """Add the network's graph, and a strip of training inputs (NCHW, 0 to 255) as augmentation leaves them."""
         from tensorboard.compat.proto.graph_pb2 import GraphDef
 
         graph: Any = GraphDef()
-        nodes = [("images", "Input", plan[0].input), *((p.name, kind(p.layer), p.output) for p in plan)]
-        for index, (name, operation, shape) in enumerate(nodes):
-            node = graph.node.add(name=name, op=operation, input=[nodes[index - 1][0]] if index else [])
-            node.attr["_output_shapes"].list.shape.add(dim=[{"size": size} for size in (-1, *shape)])
+        graph.node.add(name="images", op="Input")
+        for call in {call.name: call for call in calls}.values():
+            sources = [source.replace(".", "/") for source in call.sources or [graph.node[-1].name]]
+            node = graph.node.add(name=call.name.replace(".", "/"), op=type(call.part).__name__, input=sources)
+            node.attr["_output_shapes"].list.shape.add(dim=[{"size": size} for size in (-1, *call.shape)])
         self._write(graph_def=graph.SerializeToString())
         strip = pixels.permute(1, 2, 0, 3).flatten(2)
         image = {"height": strip.shape[1], "width": strip.shape[2], "encoded_image_string": png_bytes(strip)}
         self._write(step=0, summary={"value": [{"tag": "inputs", "image": image}]})
 
     def close(self) -> None:
-        self._file.close()
+        with naming_failed_writes(self._folder):
+            self._file.close()
 
     def _write(self, wall_time: float | None = None, **content: Any) -> None:
-        self._file.write(frame_record(self._event(wall_time=wall_time or time.time(), **content).SerializeToString()))
-        self._file.flush()
+        event = self._event(wall_time=wall_time or time.time(), **content)
+        with naming_failed_writes(self._folder):
+            self._file.write(frame_record(event.SerializeToString()))
+            self._file.flush()

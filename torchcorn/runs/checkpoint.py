@@ -14,12 +14,27 @@ from torchcorn.atomic import atomic_path
 from torchcorn.errors import InputError
 from torchcorn.runs.card import RunInfo
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 _GROUPS = ("weights", "averages", "optimizer", "buffers")
 
 
 class DamagedCheckpoint(InputError):
-    pass
+    """The file was read, and its bytes are bad. A failure to read it is never this."""
+
+
+class Course(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a resume needs beside the tensors and the step. Format 1 lacks it, and reads as these defaults."""
+
+    adam_updates: int = 0
+    has_transform: bool = False
+    # With `train.patience`:
+    best_step: int | None = None
+    best_errors: tuple[float, float] | None = None
+    waited: int = 0  # Evaluations since the score last improved.
+    served_step: int | None = None  # The checkpoint that the run gives as its model.
+
+    def is_out_of(self, patience: int | None) -> bool:
+        return patience is not None and self.waited >= patience
 
 
 @dataclass(frozen=True)
@@ -32,6 +47,12 @@ class Checkpoint:
     averages: dict[str, Tensor] = field(default_factory=dict)
     optimizer: dict[str, Tensor] = field(default_factory=dict)
     buffers: dict[str, Tensor] = field(default_factory=dict)  # Those that a state_dict leaves out.
+    course: Course = field(default_factory=Course)
+
+    @property
+    def is_last(self) -> bool:
+        """Whether training ends here, at the recipe's last step or out of patience."""
+        return self.step >= self.info.recipe.last_step or self.course.is_out_of(self.info.recipe.train.patience)
 
     def chosen(self, weights: str) -> dict[str, Tensor]:
         """The averages for "ema", where the recipe keeps any; else the weights as trained."""
@@ -41,15 +62,18 @@ class Checkpoint:
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
-    tensors = {
-        f"{group}/{name}": tensor.detach().cpu().contiguous()
-        for group in _GROUPS
-        for name, tensor in getattr(checkpoint, group).items()
-    }
+    tensors, storages = {}, set()
+    for group in _GROUPS:
+        for name, tensor in getattr(checkpoint, group).items():
+            plain = tensor.detach().cpu().contiguous()
+            # safetensors refuses tensors that share memory, as tied weights do.
+            tensors[f"{group}/{name}"] = plain.clone() if plain.untyped_storage() in storages else plain
+            storages.add(plain.untyped_storage())
     metadata = {
         "version": str(CHECKPOINT_VERSION),
         "step": str(checkpoint.step),
         "info": msgspec.json.encode(checkpoint.info).decode(),
+        "course": msgspec.json.encode(checkpoint.course).decode(),
     }
     metadata["checksum"] = _checksum(tensors, metadata)
     with atomic_path(path) as partial:
@@ -57,12 +81,7 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            metadata = dict(file.metadata() or {})
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, RuntimeError, ValueError) as error:
-        raise DamagedCheckpoint(f"{path} is damaged ({error}).") from error
+    tensors, metadata = _parsed(path.read_bytes(), path)
     if not metadata.keys() & {"checksum", "info"}:
         raise DamagedCheckpoint(f"{path} is damaged, or is not a torchcorn checkpoint.")
     # Every format version keeps this checksum, so that damage to the version number still reads as damage.
@@ -73,11 +92,26 @@ def read_checkpoint(path: Path) -> Checkpoint:
             f"{path} has checkpoint format {metadata['version']}, and this torchcorn reads up to "
             f"{CHECKPOINT_VERSION}. Upgrade torchcorn."
         )
+    try:
+        info = msgspec.json.decode(metadata["info"], type=RunInfo)
+        course = msgspec.json.decode(metadata.get("course", "{}"), type=Course)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{path} is whole, but holds what this torchcorn does not know ({error}). Upgrade.") from error
     groups: dict[str, dict[str, Tensor]] = {group: {} for group in _GROUPS}
-    for key, tensor in tensors.items():
+    for key in sorted(tensors):
         group, _, name = key.partition("/")
-        groups[group][name] = tensor
-    return Checkpoint(int(metadata["step"]), msgspec.json.decode(metadata["info"], type=RunInfo), **groups)
+        groups[group][name] = tensors[key]
+    return Checkpoint(int(metadata["step"]), info, **groups, course=course)
+
+
+def _parsed(content: bytes, path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """From bytes that are read already, so that an error of the parser can only be about them."""
+    try:
+        tensors = safetensors.torch.load(content)
+    except (safetensors.SafetensorError, KeyError) as error:  # The key is a type that torch lacks.
+        raise DamagedCheckpoint(f"{path} is damaged ({error}).") from error
+    header = msgspec.json.decode(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    return tensors, header.get("__metadata__") or {}
 
 
 def _checksum(tensors: dict[str, Tensor], metadata: dict[str, str]) -> str:
@@ -85,5 +119,6 @@ def _checksum(tensors: dict[str, Tensor], metadata: dict[str, str]) -> str:
     layout = [(name, str(tensors[name].dtype), list(tensors[name].shape)) for name in names]
     value = crc32c.crc32c(msgspec.json.encode([sorted(metadata.items()), layout]))
     for name in names:
-        value = crc32c.crc32c(tensors[name].reshape(-1).view(torch.uint8).numpy().data, value)
+        if tensors[name].numel():
+            value = crc32c.crc32c(tensors[name].reshape(-1).view(torch.uint8).numpy().data, value)
     return f"{value:08x}"

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from torchcorn.atomic import atomic_path
+from torchcorn.atomic import atomic_path, naming_failed_writes
 from torchcorn.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -50,15 +50,18 @@ class MetricsFile:
     def __init__(self, path: Path, kept: Iterable[Row]) -> None:
         with atomic_path(path) as partial:
             partial.write_bytes(msgspec.json.Encoder().encode_lines(list(kept)))
-        self._file = path.open("ab")
+        self._path, self._file = path, path.open("ab")
 
     def add(self, row: Row) -> None:
-        self._file.write(msgspec.json.encode({**row, "version": METRICS_VERSION}) + b"\n")
-        self._file.flush()
+        with naming_failed_writes(self._path):
+            self._file.write(msgspec.json.encode({**row, "version": METRICS_VERSION}) + b"\n")
+            self._file.flush()
 
     def sync(self) -> None:
         """Call before a checkpoint: a resume never logs those steps again."""
-        os.fsync(self._file.fileno())
+        with naming_failed_writes(self._path):
+            os.fsync(self._file.fileno())
 
     def close(self) -> None:
-        self._file.close()
+        with naming_failed_writes(self._path):
+            self._file.close()

@@ -2,43 +2,66 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
-from torchcorn.data.batches import Batches
+from torchcorn.data.batches import Batch, Transform
 from torchcorn.data.samples import Samples
 from torchcorn.errors import CheckFailed
 from torchcorn.evaluation.outputs import model_outputs
 from torchcorn.evaluation.scores import brief, score
+from torchcorn.model.parts import learning_norms
+from torchcorn.model.user_module import ModuleSource, evaluating
 from torchcorn.runs.folder import Run
 from torchcorn.runs.metrics import Row
 from torchcorn.terminal import progress
 from torchcorn.training.job import Job
-from torchcorn.training.log import Log
+from torchcorn.training.log import Listener, Log
 from torchcorn.training.recalibration import recalibrate_average
-from torchcorn.training.state import TrainState
-from torchcorn.training.step import train_step
-from torchcorn.training.stop import StopRequest
+from torchcorn.training.state import TrainState, batches_for
+from torchcorn.training.step import seeded, train_step
+from torchcorn.training.stop import StopRequest, after_evaluation
 from torchcorn.training.team import Team
 
 _REDRAW_SECONDS = 0.2
 
 
-def run_loop(state: TrainState, job: Job, run: Run, log: Log, team: Team, stop: StopRequest) -> None:
-    plan, last = state.info.recipe.train, state.info.recipe.last_step
-    batches = Batches(job.train, state.info.recipe, state.network.plan, team.share(plan.batch_size), state.device)
-    logged, drawn = _Stopwatch(state.step), _Stopwatch(state.step)
+@dataclass(frozen=True)
+class Means:
+    """What the caller brings to a run, none of which is stored with it."""
+
+    team: Team
+    device: torch.device
+    module: ModuleSource | None
+    transform: Transform | None
+    on_metrics: Listener | None
+
+
+def run_loop(state: TrainState, job: Job, run: Run, means: Means, begin: Callable[[], Log], stop: StopRequest) -> None:
+    """`begin` gives the log. Its first call changes the run folder, and so comes after the first step has worked."""
+    plan, last, team = state.info.recipe.train, state.info.recipe.last_step, means.team
+    logged, drawn, first = _Stopwatch(state.step), _Stopwatch(state.step), state.step
+    state.course = replace(state.course, served_step=state.course.best_step)
 
     def due(period: int) -> bool:
         return state.step % period == 0 or state.step == last
 
-    with progress("Training", last, state.step, show=team.leads) as advance:
-        for batch in batches.between(state.step, last):
+    def rescue() -> None:
+        if state.step > first and team.leads:
+            recalibrate_average(state, job.train, means.transform)
+            _save(state, run, begin())
+
+    batches = batches_for(state, job.train, team, means.transform).between(first, last)
+    with progress("Training", last, first, show=team.leads) as advance:
+        for batch in _rescuing(batches, rescue):
             rate = state.optimizer.param_groups[0]["lr"]
-            loss = train_step(state, batch, team)
+            loss, log = train_step(state, batch, team), begin()
             # The loss is read only when it is shown, because reading makes the CPU wait for a GPU.
             if drawn.seconds() > _REDRAW_SECONDS:
                 steps, speed = drawn.lap(state.step)
@@ -46,29 +69,42 @@ def run_loop(state: TrainState, job: Job, run: Run, log: Log, team: Team, stop: 
             if due(plan.log_every):
                 row = {"step": state.step, "split": "train", "loss": _finite(loss, state, run), "learning_rate": rate}
                 log.add(row | {"images_per_second": round(logged.lap(state.step)[1] * plan.batch_size, 1)})
-            stopping = team.anyone(stop.signal_number is not None)
-            saving, validation = stopping or due(plan.save_every), due(plan.evaluate_every) and job.validation
-            if saving or validation:
-                recalibrate_average(state, job.train)
-            if validation:
-                log.add(scored_row(state, validation, "validation", team))
-            if saving and team.leads:
-                _save(state, loss, run, log)
+            if validation := due(plan.evaluate_every) and job.validation:
+                _finite(loss, state, run)
+                recalibrate_average(state, job.train, means.transform)
+                log.add(row := scored_row(state, validation, "validation", team))
+                if plan.patience:
+                    state.course = after_evaluation(state.course, row, state.step % plan.evaluate_every == 0)
+            stopping = team.anyone(stop.is_made) or state.course.is_out_of(plan.patience)
+            if team.leads and (stopping or due(plan.save_every) or state.course.served_step == state.step):
+                _finite(loss, state, run)
+                if not validation:
+                    recalibrate_average(state, job.train, means.transform)
+                _save(state, run, log)
             if stopping:
                 return
 
 
 def team_outputs(state: TrainState, samples: Samples, team: Team) -> np.ndarray:
     """The predictor's outputs on every sample once, each rank computing its share."""
-    was_training = state.network.training
-    own = model_outputs(state.predictor.eval(), samples.subset(team.share(len(samples))), state.device)
-    state.network.train(was_training)
+    with evaluating(state.network), seeded(state):
+        own = model_outputs(state.predictor, samples.subset(team.share(len(samples))), state.device)
     return np.concatenate(team.collect(own))
 
 
 def scored_row(state: TrainState, samples: Samples, split: str, team: Team) -> Row:
     scores = score(state.info.card, team_outputs(state, samples, team), samples.targets)
     return {"step": state.step, "split": split, **brief(scores)}
+
+
+def _rescuing(batches: Iterator[Batch], rescue: Callable[[], None]) -> Iterator[Batch]:
+    """When a record or a transform fails, the steps before it are whole, and worth saving."""
+    try:
+        yield from batches
+    except Exception:
+        with suppress(Exception):
+            rescue()
+        raise
 
 
 class _Stopwatch:
@@ -85,10 +121,10 @@ class _Stopwatch:
         return steps, steps / max(seconds, 1e-9)
 
 
-def _save(state: TrainState, loss: Tensor, run: Run, log: Log) -> None:
-    _finite(loss, state, run)
+def _save(state: TrainState, run: Run, log: Log) -> None:
     checkpoint = state.checkpoint()
-    if not _all_finite([*checkpoint.weights.values(), *checkpoint.optimizer.values()]):
+    statistics = [buffer for norm in learning_norms(state.network).values() for buffer in norm.buffers()]
+    if not _all_finite([*state.network.parameters(), *statistics, *checkpoint.optimizer.values()]):
         raise _diverged("The weights", state, run)
     if log.file:
         log.file.sync()
@@ -96,7 +132,8 @@ def _save(state: TrainState, loss: Tensor, run: Run, log: Log) -> None:
 
 
 def _all_finite(tensors: Iterable[Tensor]) -> bool:
-    return all(math.isfinite(bound) for tensor in tensors for bound in torch.aminmax(tensor))
+    real = (tensor.detach() for tensor in tensors if tensor.is_floating_point() and tensor.numel())
+    return all(math.isfinite(bound) for tensor in real for bound in torch.aminmax(tensor))
 
 
 def _finite(loss: Tensor, state: TrainState, run: Run) -> float:

@@ -1,14 +1,17 @@
-"""Stock optimizers and schedulers from a recipe."""
+"""Optimizers and stock schedulers from a recipe."""
 
 import math
+import warnings
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import partial
 
 import torch
+from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, StepLR
 
-from torchcorn.model.network import Network
 from torchcorn.recipe.settings import Optimizer, Schedule
+from torchcorn.training.arithmetic import RMSProp
 
 
 class LeanSGD(torch.optim.SGD):
@@ -19,35 +22,54 @@ class LeanSGD(torch.optim.SGD):
 
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-            torch._fused_sgd_(
-                parameters,
-                [parameter.grad for parameter in parameters],
-                [self._momentum_buffer(parameter) for parameter in parameters] if group["momentum"] else [],
-                **{key: group[key] for key in ("lr", "weight_decay", "momentum", "dampening", "nesterov", "maximize")},
-                is_first_step=False,
-            )
+            if parameters := [parameter for parameter in group["params"] if parameter.grad is not None]:
+                torch._fused_sgd_(
+                    parameters,
+                    [parameter.grad for parameter in parameters],
+                    [self._momentum_buffer(parameter) for parameter in parameters] if group["momentum"] else [],
+                    **{
+                        key: group[key]
+                        for key in ("lr", "weight_decay", "momentum", "dampening", "nesterov", "maximize")
+                    },
+                    is_first_step=False,
+                )
 
     step.hooked = True  # type: ignore[attr-defined]  # torch adds its hooks to any `step` without this mark.
 
-    def _momentum_buffer(self, parameter: torch.Tensor) -> torch.Tensor:
+    def _momentum_buffer(self, parameter: Tensor) -> Tensor:
         slots = self.state[parameter]
         if "momentum_buffer" not in slots:
             slots["momentum_buffer"] = torch.zeros_like(parameter)
         return slots["momentum_buffer"]
 
 
-def make_optimizer(network: Network, settings: Optimizer) -> torch.optim.Optimizer:
+def l2_rates(network: nn.Module, settings: Optimizer) -> dict[Tensor, float]:
+    """Each penalised weight's rate: its layer's, and `weight_decay` for the optimizers that do not decouple it."""
+    layers = getattr(network, "l2_weights", list)
+    rates: dict[Tensor, float] = dict(layers())
+    if settings.weight_decay and settings.type != "adamw":
+        trained = (parameter for parameter in network.parameters() if parameter.requires_grad)
+        rates |= {parameter: rates.get(parameter, 0.0) + settings.weight_decay for parameter in trained}
+    return rates
+
+
+def make_optimizer(network: nn.Module, settings: Optimizer, rates: Mapping[Tensor, float]) -> torch.optim.Optimizer:
+    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    rate, betas = settings.learning_rate, (settings.beta1, settings.beta2)
+    is_real = not any(parameter.is_complex() for parameter in trained)
+    if settings.type == "adamw":  # Its `weight_decay` is no L2, so the step adds that to the gradients.
+        return torch.optim.AdamW(trained, rate, betas, weight_decay=settings.weight_decay, fused=is_real)
     # The gradient of rate * sum(w**2) / 2 is rate * w, which is what `weight_decay` adds, at no extra pass.
-    rates = dict(network.l2_weights())
     by_rate = defaultdict(list)
-    for parameter in network.parameters():
+    for parameter in trained:
         by_rate[rates.get(parameter, 0.0)].append(parameter)
-    groups = [{"params": parameters, "weight_decay": rate} for rate, parameters in by_rate.items()]
+    groups = [{"params": parameters, "weight_decay": l2} for l2, parameters in by_rate.items()]
     if settings.type == "adam":
-        return torch.optim.Adam(groups, settings.learning_rate, (settings.beta1, settings.beta2), fused=True)
+        return torch.optim.Adam(groups, rate, betas, fused=is_real)
+    if settings.type == "rmsprop":
+        return RMSProp(groups, rate, settings.decay, settings.momentum, settings.epsilon, settings.centered)
     nesterov = settings.nesterov and settings.momentum > 0
-    return LeanSGD(groups, settings.learning_rate, settings.momentum, nesterov=nesterov)
+    return (LeanSGD if is_real else torch.optim.SGD)(groups, rate, settings.momentum, nesterov=nesterov)
 
 
 def rate_factor(schedule: Schedule, steps_done: int) -> float:
@@ -62,19 +84,18 @@ def rate_factor(schedule: Schedule, steps_done: int) -> float:
 
 
 def make_scheduler(optimizer: torch.optim.Optimizer, schedule: Schedule, steps_done: int) -> LRScheduler:
-    """A scheduler that stands at `steps_done`, with the very rate that an unbroken run has there."""
+    """A scheduler that stands at `steps_done`. It works out that rate itself, so it is an unbroken run's to the bit."""
     period = int(schedule.decay_every)
     scheduler: LRScheduler
     # StepLR is silently wrong for fractional periods, and knows no warm-up or cosine.
     if period == schedule.decay_every and not schedule.warmup_steps and schedule.cosine_to is None:
         scheduler = StepLR(optimizer, period, schedule.decay)
-        for group in optimizer.param_groups:
-            # StepLR multiplies as it goes, which rounds differently from a power.
-            for _ in range(steps_done // period if schedule.decay < 1 else 0):
-                group["lr"] *= schedule.decay
+        changes = range(period, steps_done + 1 if schedule.decay < 1 else 0, period)  # It multiplies as it goes.
     else:
-        scheduler = LambdaLR(optimizer, partial(rate_factor, schedule))
-        for group in optimizer.param_groups:
-            group["lr"] = group["initial_lr"] * rate_factor(schedule, steps_done)
+        scheduler, changes = LambdaLR(optimizer, partial(rate_factor, schedule)), range(steps_done, steps_done + 1)
+    with warnings.catch_warnings(action="ignore"):  # That the optimizer has not stepped.
+        for step in changes:
+            scheduler.last_epoch = step - 1
+            scheduler.step()
     scheduler.last_epoch = steps_done
     return scheduler

@@ -3,15 +3,28 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from msgspec.structs import replace
+from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from torchcorn.model.network import Network
+from torchcorn.data.batches import Batches, Transform
+from torchcorn.data.samples import Samples
+from torchcorn.kernels.accelerate import accelerate
+from torchcorn.model.parts import MaskedDropout, start_training
 from torchcorn.model.predictor import Predictor
+from torchcorn.model.user_module import (
+    ModuleSource,
+    blank_images,
+    check_fit,
+    make_network,
+    restore_buffers,
+    unsaved_buffers,
+)
 from torchcorn.runs.card import RunInfo
-from torchcorn.runs.checkpoint import Checkpoint
+from torchcorn.runs.checkpoint import Checkpoint, Course
 from torchcorn.training.arithmetic import MovingAverage
-from torchcorn.training.optimizer import make_optimizer, make_scheduler
+from torchcorn.training.optimizer import l2_rates, make_optimizer, make_scheduler
+from torchcorn.training.team import ALONE, Team
 
 CPU = torch.device("cpu")
 
@@ -19,7 +32,10 @@ CPU = torch.device("cpu")
 @dataclass
 class TrainState:
     info: RunInfo
-    network: Network
+    network: nn.Module
+    joined: nn.Module  # The same network, which also sums its gradients over the ranks.
+    dropout: MaskedDropout | None  # None for a user's module, whose dropout draws from torch's generator.
+    penalties: dict[Tensor, float]  # L2 rates.
     optimizer: torch.optim.Optimizer
     scheduler: LRScheduler
     average: MovingAverage | None
@@ -27,11 +43,12 @@ class TrainState:
     device: torch.device
     step: int
     adam_updates: int  # Differs from `step` only where an imported checkpoint's Adam started later.
+    course: Course
 
     @property
     def predictor(self) -> Predictor:
         """On the averaged weights, where the recipe keeps any. It shares them, and does not copy."""
-        return Predictor(self.average.model if self.average else self.network, self.info.card)
+        return Predictor(self.average.model if self.average else self.network, self.info)
 
     def checkpoint(self) -> Checkpoint:
         slots = {
@@ -40,46 +57,70 @@ class TrainState:
             for slot, value in self.optimizer.state.get(parameter, {}).items()
             if value is not None
         }
-        averages = self.average.model.state_dict() if self.average else {}
-        return Checkpoint(self.step, self.info, self.network.state_dict(), averages, slots)
+        weights, averages = self.network.state_dict(), self.average.model.state_dict() if self.average else {}
+        course = replace(self.course, adam_updates=self.adam_updates)
+        return Checkpoint(self.step, self.info, weights, averages, slots, unsaved_buffers(self.network), course)
 
 
-def initial_checkpoint(info: RunInfo) -> Checkpoint:
-    """Step 0, with initial values that depend on the recipe's seed alone."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(info.recipe.train.seed)
-        network = Network(info.recipe, info.card.shape, info.card.outputs)
-    return Checkpoint(0, info, network.state_dict())
+def initial_checkpoint(info: RunInfo, module: ModuleSource | None = None) -> Checkpoint:
+    """Step 0, with initial values that depend on the recipe's seed alone, or those of the user's own instance."""
+    return Checkpoint(0, info, make_network(info, module).state_dict())
 
 
-def restore_state(checkpoint: Checkpoint, device: torch.device = CPU) -> TrainState:
+def restore_state(
+    checkpoint: Checkpoint, device: torch.device = CPU, module: ModuleSource | None = None, team: Team = ALONE
+) -> TrainState:
     """New and resumed runs both start here, so that they cannot differ."""
-    recipe, card = checkpoint.info.recipe, checkpoint.info.card
+    info, recipe = checkpoint.info, checkpoint.info.recipe
     dtype = getattr(torch, recipe.train.weight_type)
-    with torch.random.fork_rng(devices=[]):
-        network = Network(recipe, card.shape, card.outputs, fresh=False).to(device, dtype)
+    network = make_network(info, module, fresh=False).to(device, dtype)
+    if module is not None:
+        check_fit(network, checkpoint.weights)
     network.load_state_dict(checkpoint.weights)
+    restore_buffers(network, checkpoint.buffers)
+    start_training(network, recipe.model.freeze)
     average = None
     if recipe.average.decay:
         average = MovingAverage(network, recipe.average.decay, recipe.average.warm_up)
         average.model.load_state_dict(checkpoint.chosen("ema"))
-    optimizer = make_optimizer(network, recipe.optimizer)
-    adam_updates = _restore_slots(optimizer, network, checkpoint.optimizer)
-    scheduler = make_scheduler(optimizer, recipe.schedule, checkpoint.step)
+        average.model = accelerate(average.model, recipe.train.kernels)
+    dropout = MaskedDropout(network, blank_images(info, device=device)) if module is None else None
+    network = accelerate(network, recipe.train.kernels)
+    penalties = l2_rates(network, recipe.optimizer)
+    optimizer = make_optimizer(network, recipe.optimizer, penalties)
+    counted = _restore_slots(optimizer, network, checkpoint.optimizer)
     return TrainState(
-        checkpoint.info, network, optimizer, scheduler, average, dtype, device, checkpoint.step, adam_updates
+        info=info,
+        network=network,
+        joined=team.join(network, device),
+        dropout=dropout,
+        penalties=penalties,
+        optimizer=optimizer,
+        scheduler=make_scheduler(optimizer, recipe.schedule, checkpoint.step),
+        average=average,
+        dtype=dtype,
+        device=device,
+        step=checkpoint.step,
+        adam_updates=counted and (checkpoint.course.adam_updates or counted),
+        course=checkpoint.course,
     )
 
 
-def _restore_slots(optimizer: torch.optim.Optimizer, network: Network, slots: dict[str, Tensor]) -> int:
-    """Fill the optimizer's state, and return how many updates Adam has made."""
+def batches_for(state: TrainState, samples: Samples, team: Team = ALONE, transform: Transform | None = None) -> Batches:
+    dropouts, share = state.dropout.wanted if state.dropout else {}, team.share(state.info.recipe.train.batch_size)
+    return Batches(samples, state.info, dropouts, share, state.device, transform)
+
+
+def _restore_slots(optimizer: torch.optim.Optimizer, network: nn.Module, slots: dict[str, Tensor]) -> int:
+    """Fill the optimizer's state, and return the most updates that Adam has made to any parameter."""
     parameters = dict(network.named_parameters())
     updates = 0
     for key, value in slots.items():
         name, _, slot = key.rpartition("/")
-        parameter = parameters[name]
+        if not (parameter := parameters[name]).requires_grad:
+            continue
         if slot == "step":
-            updates = int(value)
+            updates = max(updates, int(value))
             optimizer.state[parameter][slot] = value.to(parameter.device, torch.float32, copy=True)
         else:
             # Fused optimizers walk raw memory, so a slot must be laid out like its parameter.

@@ -1,7 +1,7 @@
 """One update, with no I/O."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from torchcorn.data.batches import Batch
-from torchcorn.data.randomness import Stream, generator
-from torchcorn.model.preprocess import normalise
+from torchcorn.data.randomness import Stream, borrowed_generators, generator
+from torchcorn.model.pixels import normalise
+from torchcorn.model.user_module import require_shape
 from torchcorn.training.arithmetic import l2_penalty, set_adam_epsilon
 from torchcorn.training.state import TrainState
 from torchcorn.training.team import ALONE, Team
@@ -18,17 +19,25 @@ from torchcorn.training.team import ALONE, Team
 
 def train_step(state: TrainState, batch: Batch, team: Team = ALONE) -> Tensor:
     """Advance `state` by one update. Returns the loss before it, L2 included, over the whole global batch."""
-    recipe = state.info.recipe
+    loss = compute_gradients(state, batch, team)
+    apply_gradients(state)
+    return loss
+
+
+def compute_gradients(state: TrainState, batch: Batch, team: Team = ALONE) -> Tensor:
+    """Return the loss, and leave the gradient of its data part in each parameter's `grad`."""
+    if state.dropout:
+        state.dropout.give(batch.dropout_masks)
     with _surroundings(state, team):
-        outputs = state.network(normalise(batch.pixels, recipe.input, state.dtype), batch.dropout_masks)
+        outputs = state.joined(normalise(batch.pixels, state.info.recipe.input, state.dtype))
+    if state.dropout:
+        state.dropout.give({})
+    require_shape(outputs, len(batch.pixels), state.info)
     loss = data_loss(state, outputs.to(state.dtype), batch)
-    loss.backward()
+    (loss if team.size == 1 else loss * team.size).backward()  # The ranks' gradients are averaged.
     with torch.no_grad():
         loss = team.combine(state.network, loss.detach(), outputs.shape[0] / batch.global_size)
-        if penalised := state.network.l2_weights():
-            loss += l2_penalty(penalised)
-        apply_gradients(state)
-    return loss
+        return loss + l2_penalty(state.penalties.items()) if state.penalties else loss
 
 
 def data_loss(state: TrainState, outputs: Tensor, batch: Batch) -> Tensor:
@@ -46,13 +55,18 @@ def data_loss(state: TrainState, outputs: Tensor, batch: Batch) -> Tensor:
     return cross_entropy(reduction="sum") / divisor
 
 
+@torch.no_grad()
 def apply_gradients(state: TrainState) -> None:
     settings = state.info.recipe.optimizer
     if state.average:
         state.average.update(state.step)
-    if settings.type == "adam":
+    if settings.type in ("adam", "adamw"):
         state.adam_updates += 1
         set_adam_epsilon(state.optimizer, state.adam_updates, settings.epsilon)
+    if settings.type == "adamw":
+        for weight, rate in state.penalties.items():
+            if weight.grad is not None:
+                weight.grad.add_(weight, alpha=rate)
     state.optimizer.step()
     state.scheduler.step()
     for group in state.optimizer.param_groups:
@@ -61,19 +75,22 @@ def apply_gradients(state: TrainState) -> None:
     state.step += 1
 
 
+@contextmanager
+def seeded(state: TrainState, rank: int = 0) -> Iterator[None]:
+    """A user's module or a backbone draws from the global generators, which must follow the step for a resume."""
+    with borrowed_generators(state.device) as reseed:
+        reseed(int(generator(state.info.recipe.train.seed, Stream.MODULE, state.step).integers(2**62)) + rank)
+        yield
+
+
 def _surroundings(state: TrainState, team: Team) -> AbstractContextManager[object]:
     recipe = state.info.recipe
-    is_plain = recipe.train.precision != "bfloat16" and not recipe.model.has_backbone
+    is_plain = recipe.train.precision != "bfloat16" and state.dropout and not recipe.model.has_backbone
     return nullcontext() if is_plain else _autocast_and_seed(state, team)
 
 
 @contextmanager
 def _autocast_and_seed(state: TrainState, team: Team) -> Iterator[None]:
-    settings, device = state.info.recipe.train, state.device
-    with ExitStack() as stack:
-        stack.enter_context(torch.autocast(device.type, torch.bfloat16, enabled=settings.precision == "bfloat16"))
-        # A backbone's own dropout draws from torch's generator, which must follow the step for a resume to be exact.
-        stack.enter_context(torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type))
-        seed = int(generator(settings.seed, Stream.MODULE, state.step).integers(2**62)) + team.rank
-        (torch.default_generator if device.type == "cpu" else getattr(torch, device.type)).manual_seed(seed)
+    is_bfloat16 = state.info.recipe.train.precision == "bfloat16"
+    with torch.autocast(state.device.type, torch.bfloat16, enabled=is_bfloat16), seeded(state, team.rank):
         yield

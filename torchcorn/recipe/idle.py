@@ -1,0 +1,45 @@
+"""Keys that would do nothing beside the recipe's other keys. A new run refuses them; a stored run keeps them."""
+
+from collections.abc import Iterable, Iterator
+from operator import attrgetter
+
+from torchcorn.errors import InputError
+from torchcorn.recipe.settings import Recipe
+
+
+def refuse_idle_keys(recipe: Recipe, overrides: Iterable[str] = ()) -> None:
+    """An override may switch a feature off, such as `optimizer.type=sgd`, and leave the file's keys for it standing."""
+    typed = {override.partition("=")[0].strip() for override in overrides}
+    for key, needed, value in _idle_keys(recipe):
+        is_set = attrgetter(key)(recipe) != attrgetter(key)(Recipe())
+        if is_set and (key in typed or needed not in typed):
+            raise InputError(f"{key} does nothing without {needed}{value}. Set that too, or leave {key} out.")
+
+
+def _idle_keys(recipe: Recipe) -> Iterator[tuple[str, str, str]]:
+    """Each key that has no effect here, with the key that would give it one, and that key's value."""
+    optimizer = recipe.optimizer
+    readers = {
+        "beta1": ("adam", "adamw"),
+        "beta2": ("adam", "adamw"),
+        "epsilon": ("adam", "adamw", "rmsprop"),
+        "momentum": ("sgd", "rmsprop"),
+        "nesterov": ("sgd",),
+        "decay": ("rmsprop",),
+        "centered": ("rmsprop",),
+    }
+    for key, types in readers.items():
+        if optimizer.type not in types:
+            yield f"optimizer.{key}", "optimizer.type", "=" + " or ".join(types)
+    if not optimizer.momentum:
+        yield "optimizer.nesterov", "optimizer.momentum", ""
+    if recipe.input.crop is None:
+        yield "augment.random_crop", "input.crop", ""
+    if recipe.schedule.decay == 1:
+        yield "schedule.decay_every", "schedule.decay", ""
+    if not recipe.average.decay:
+        yield "average.warm_up", "average.decay", ""
+    if recipe.model.task != "regression":
+        yield "loss.error", "model.task", "=regression"
+    if recipe.train.kernels == "fused" and recipe.train.precision != "float32":
+        yield "train.kernels", "train.precision", "=float32"
