@@ -58,13 +58,14 @@ def finish(process, exit_code=0):
 
 
 def logged(run, split="train"):
-    return [(row["step"], row["loss"]) for row in read_metrics(run / "metrics.jsonl") if row["split"] == split]
+    rows = read_metrics(run / "metrics.jsonl")
+    return [(row["step"], row.get("loss", row.get("mae"))) for row in rows if row["split"] == split]
 
 
 def assert_same_run(first, second, tolerance=0):
     ours, theirs = open_checkpoint(first), open_checkpoint(second)
     assert ours.step == theirs.step
-    for group in ("weights", "averages", "optimizer"):
+    for group in ("weights", "averages", "optimizer", "buffers"):
         torch.testing.assert_close(getattr(ours, group), getattr(theirs, group), rtol=0, atol=tolerance)
     for split in ("train", "validation", "test"):
         np.testing.assert_allclose(logged(first, split), logged(second, split), rtol=0, atol=tolerance)

@@ -154,7 +154,7 @@ def test_other_recipe_data_or_trainer_is_refused(colour_photos, colour_run, tmp_
     run = Path(shutil.copytree(colour_run, tmp_path / "run"))
     with pytest.raises(torchcorn.InputError, match=r"optimizer\.learning_rate was 0\.001 and is now 0\.5"):
         train(colour_photos, run, "optimizer.learning_rate=0.5")
-    with pytest.raises(torchcorn.InputError, match="differ in content"):
+    with pytest.raises(torchcorn.InputError, match="other data"):
         train(make_photos(tmp_path / "other", seed=1), run)
     with pytest.raises(torchcorn.InputError, match="classes were"):
         train(make_photos(tmp_path / "renamed", ("a", "b", "c")), run)

@@ -104,7 +104,7 @@ def test_validation_keeps_a_samples_shots_together(tmp_path):
     torchcorn.pack(tmp_path / "photos", tmp_path / "records", size=16, test=0, group=r"^\d+")
     job = prepare_job(load_recipe("corn", TINY), tmp_path / "records", tmp_path)
     trained, held = (
-        {part.name(at).split("/")[1][0] for at in range(len(part))} for part in (job.train, job.validation)
+        {part.dataset.names[at].split("/")[1][0] for at in part.records} for part in (job.train, job.validation)
     )
     assert len(held) == 1 and len(trained - held) == 4
 

@@ -48,7 +48,9 @@ def command(
     if as_json:
         print_json(result)
     else:
-        score = f"Test {headline(result['test'])}." if result["test"] else "The data has no test split to score."
+        score = "The data has no test split to score."
+        if test := result["test"]:
+            score = f"{'Cross-validated' if test.get('scored') == 'out-of-fold' else 'Test'} {headline(test)}."
         best = f", and kept the best model, of step {result['best_step']:,}" if result["best_step"] else ""
         print_line(f"Trained to step {result['step']:,}{best}. {score}")
     words = [run, "--module", module] if module else [run]

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from torchcorn.data.randomness import borrowed_generators
 from torchcorn.errors import InputError
 from torchcorn.model.user_module import blank_images
 from torchcorn.runs.card import RunInfo
@@ -48,7 +49,11 @@ def _bytes_per_image(network: nn.Module, images: Tensor) -> int:
         return tensor
 
     # A module whose course depends on its values fails on the way, and is judged by the part before.
-    with suppress(Exception), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+    with (
+        suppress(Exception),
+        borrowed_generators(),
+        torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor),
+    ):
         network.to("meta")
         weights = {parameter.untyped_storage() for parameter in network.parameters()}
         try:

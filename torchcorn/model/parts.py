@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchcorn.data.randomness import borrowed_generators
 from torchcorn.errors import InputError, some_of
 from torchcorn.model.forms.backbone import TimmBackbone
 from torchcorn.model.user_module import evaluating
@@ -36,7 +37,7 @@ def traced_calls(network: nn.Module, images: Tensor) -> list[Call]:
         if isinstance(output, Tensor):
             givers[output] = name
 
-    with ExitStack() as hooks, evaluating(network), torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with ExitStack() as hooks, evaluating(network), torch.no_grad(), borrowed_generators(images.device):
         for name, part in network.named_modules():
             is_innermost = not list(part.children()) or list(part.parameters(recurse=False))
             if is_innermost and not isinstance(part, torch.jit.ScriptModule):

@@ -14,6 +14,7 @@ from pkgutil import resolve_name
 import torch
 from torch import Tensor, nn
 
+from torchcorn.data.randomness import borrowed_generators
 from torchcorn.errors import InputError, is_out_of_memory, some_of
 from torchcorn.model.network import Network
 from torchcorn.recipe.shapes import network_input
@@ -35,8 +36,8 @@ def make_network(info: RunInfo, module: ModuleSource | None = None, fresh: bool 
             "This model has no layers in its recipe, so it needs your own module: "
             "--module package.file:factory, or module= in Python."
         )
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(recipe.train.seed)
+    with borrowed_generators() as reseed:
+        reseed(recipe.train.seed)
         if module is None:
             return Network(recipe, card.shape, card.outputs, fresh=fresh)
         network = _instance(module, card.outputs, network_input(recipe, card.shape))

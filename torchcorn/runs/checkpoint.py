@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchcorn.atomic import atomic_path
 from torchcorn.errors import InputError
-from torchcorn.runs.card import RunInfo
+from torchcorn.runs.card import RunInfo, info_from_parts, info_to_parts
 
 CHECKPOINT_VERSION = 2
 _GROUPS = ("weights", "averages", "optimizer", "buffers")
@@ -69,10 +69,12 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
             # safetensors refuses tensors that share memory, as tied weights do.
             tensors[f"{group}/{name}"] = plain.clone() if plain.untyped_storage() in storages else plain
             storages.add(plain.untyped_storage())
+    info, bulk = info_to_parts(checkpoint.info)
+    tensors["info"] = torch.frombuffer(bytearray(bulk), dtype=torch.uint8)  # The header's size is limited.
     metadata = {
         "version": str(CHECKPOINT_VERSION),
         "step": str(checkpoint.step),
-        "info": msgspec.json.encode(checkpoint.info).decode(),
+        "info": info,
         "course": msgspec.json.encode(checkpoint.course).decode(),
     }
     metadata["checksum"] = _checksum(tensors, metadata)
@@ -93,7 +95,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
             f"{CHECKPOINT_VERSION}. Upgrade torchcorn."
         )
     try:
-        info = msgspec.json.decode(metadata["info"], type=RunInfo)
+        info = info_from_parts(metadata["info"], tensors.pop("info").numpy().tobytes() if "info" in tensors else b"")
         course = msgspec.json.decode(metadata.get("course", "{}"), type=Course)
     except msgspec.ValidationError as error:
         raise InputError(f"{path} is whole, but holds what this torchcorn does not know ({error}). Upgrade.") from error

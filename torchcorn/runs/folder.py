@@ -30,6 +30,7 @@ class Run:
         self.packed_folder = self.path / "packed"
         self.tensorboard_folder = self.path / "tensorboard"
         self.origin_file = self.path / "imported-from.txt"
+        self.fold_start_file = self.path / "folds" / "start.safetensors"
 
     def fold(self, number: int) -> "Run":
         """Where the model that leaves out this fold is trained. Numbers start at 1."""

@@ -15,12 +15,13 @@ from torchcorn.data.batches import Batch, Transform
 from torchcorn.data.samples import Samples
 from torchcorn.errors import CheckFailed
 from torchcorn.evaluation.outputs import model_outputs
-from torchcorn.evaluation.scores import brief, score
+from torchcorn.evaluation.scores import brief, score_model
 from torchcorn.model.parts import learning_norms
 from torchcorn.model.user_module import ModuleSource, evaluating
 from torchcorn.runs.folder import Run
 from torchcorn.runs.metrics import Row
 from torchcorn.terminal import progress
+from torchcorn.training.assessment import assess
 from torchcorn.training.job import Job
 from torchcorn.training.log import Listener, Log
 from torchcorn.training.recalibration import recalibrate_average
@@ -43,9 +44,18 @@ class Means:
     on_metrics: Listener | None
 
 
-def run_loop(state: TrainState, job: Job, run: Run, means: Means, begin: Callable[[], Log], stop: StopRequest) -> None:
+@dataclass(frozen=True)
+class Stage:
+    job: Job
+    run: Run
+    is_fold: bool = False
+    out_of_fold: np.ndarray | None = None  # What the folds found, which the final model is stored with.
+
+
+def run_loop(state: TrainState, stage: Stage, means: Means, begin: Callable[[], Log], stop: StopRequest) -> None:
     """`begin` gives the log. Its first call changes the run folder, and so comes after the first step has worked."""
     plan, last, team = state.info.recipe.train, state.info.recipe.last_step, means.team
+    job, run = stage.job, stage.run
     logged, drawn, first = _Stopwatch(state.step), _Stopwatch(state.step), state.step
     state.course = replace(state.course, served_step=state.course.best_step)
 
@@ -55,7 +65,7 @@ def run_loop(state: TrainState, job: Job, run: Run, means: Means, begin: Callabl
     def rescue() -> None:
         if state.step > first and team.leads:
             recalibrate_average(state, job.train, means.transform)
-            _save(state, run, begin())
+            _save(state, stage, begin())
 
     batches = batches_for(state, job.train, team, means.transform).between(first, last)
     with progress("Training", last, first, show=team.leads) as advance:
@@ -80,7 +90,7 @@ def run_loop(state: TrainState, job: Job, run: Run, means: Means, begin: Callabl
                 _finite(loss, state, run)
                 if not validation:
                     recalibrate_average(state, job.train, means.transform)
-                _save(state, run, log)
+                _save(state, stage, log)
             if stopping:
                 return
 
@@ -93,7 +103,8 @@ def team_outputs(state: TrainState, samples: Samples, team: Team) -> np.ndarray:
 
 
 def scored_row(state: TrainState, samples: Samples, split: str, team: Team) -> Row:
-    scores = score(state.info.card, team_outputs(state, samples, team), samples.targets)
+    with evaluating(state.network), seeded(state):
+        scores = score_model(state.predictor, samples, state.device, team.share, team.collect)
     return {"step": state.step, "split": split, **brief(scores)}
 
 
@@ -121,14 +132,19 @@ class _Stopwatch:
         return steps, steps / max(seconds, 1e-9)
 
 
-def _save(state: TrainState, run: Run, log: Log) -> None:
+def _save(state: TrainState, stage: Stage, log: Log) -> None:
+    state.info = stage.job.info  # Without what was measured of an earlier step.
     checkpoint = state.checkpoint()
     statistics = [buffer for norm in learning_norms(state.network).values() for buffer in norm.buffers()]
     if not _all_finite([*state.network.parameters(), *statistics, *checkpoint.optimizer.values()]):
-        raise _diverged("The weights", state, run)
+        raise _diverged("The weights", state, stage.run)
+    if not stage.is_fold and (checkpoint.is_last or state.course.served_step == state.step):
+        with evaluating(state.network), seeded(state):
+            state.info = assess(stage.job, state.predictor, state.device, stage.out_of_fold)
+        checkpoint = state.checkpoint()
     if log.file:
         log.file.sync()
-    run.save(checkpoint)
+    stage.run.save(checkpoint)
 
 
 def _all_finite(tensors: Iterable[Tensor]) -> bool:

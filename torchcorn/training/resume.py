@@ -15,7 +15,7 @@ from torchcorn.recipe.files import RecipeSource, differences, earlier_forms, loa
 from torchcorn.recipe.idle import refuse_idle_keys
 from torchcorn.recipe.settings import Recipe
 from torchcorn.runs.card import ModelCard, RunInfo
-from torchcorn.runs.checkpoint import Checkpoint, Course
+from torchcorn.runs.checkpoint import Checkpoint, Course, read_checkpoint
 from torchcorn.runs.folder import Run, open_checkpoint
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 # are compared with the rest of the data, wherever their file lies.
 _FREE_KEYS = {
     *(f"train.{key}" for key in ("steps", "log_every", "save_every", "evaluate_every", "keep", "kernels")),
-    *("train.start_from", "data.labels", "data.quantity"),
+    *("data.labels", "data.quantity"),
 }
 
 
@@ -42,6 +42,8 @@ def recipe_for(
 
     def load(form: RecipeSource) -> Recipe:
         recipe = load_recipe(form, overrides)
+        if stored and stored.data:  # What the run started from is history, wherever that lies now.
+            recipe = replace(recipe, train=replace(recipe.train, start_from=stored.recipe.train.start_from))
         return replace(recipe, model=replace(recipe.model, layers=())) if has_module else recipe
 
     if stored is None or stored.data is None:
@@ -72,12 +74,15 @@ def _changes(stored: RunInfo, asked: Recipe) -> list[tuple[str, object, object]]
         free = free - {"train.evaluate_every"} | {"train.patience"}
     if new.train.folds is None or new.train.folds == (old.train.folds or 0):
         free.add("train.folds")
-    if old.data.test_share == new.data.test_share and not old.train.folds:
+    if old.data.test_share == new.data.test_share and not (old.train.folds and (old.data.test or new.data.test)):
         free.add("data.test")
     return [change for change in differences(old, new) if change[0] not in free]
 
 
-def fresh_start(info: RunInfo, module: ModuleSource | None, has_transform: bool) -> Checkpoint:
+def first_checkpoint(run: Run, info: RunInfo, module: ModuleSource | None, has_transform: bool) -> Checkpoint:
+    """Step 0. All the models of a cross-validation start from the same one."""
+    if run.fold(1).checkpoints() and run.fold_start_file.exists():
+        return starting_point(run, read_checkpoint(run.fold_start_file), info, module, has_transform)
     network = make_network(info, module)
     weights = network.state_dict()
     if source := info.recipe.train.start_from:
@@ -87,7 +92,7 @@ def fresh_start(info: RunInfo, module: ModuleSource | None, has_transform: bool)
     return Checkpoint(0, info, weights, course=Course(has_transform=has_transform))
 
 
-def resumed_start(
+def starting_point(
     run: Run, saved: Checkpoint, info: RunInfo, module: ModuleSource | None, has_transform: bool
 ) -> Checkpoint:
     if saved.step > info.recipe.last_step:
@@ -101,7 +106,7 @@ def resumed_start(
     if saved.course.has_transform != has_transform:
         started = "without a transform" if has_transform else "with a transform, so give that again"
         raise InputError(f"{run.path} was started {started}. {_way_out(run)}")
-    return dataclasses.replace(saved, info=info)
+    return dataclasses.replace(saved, info=replace(info, assessment=saved.info.assessment))
 
 
 def _way_out(run: Run) -> str:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -12,19 +12,19 @@ import numpy as np
 from torchcorn.data.batches import Transform
 from torchcorn.data.opening import DataSource
 from torchcorn.errors import InputError
-from torchcorn.evaluation.scores import gives_one_answer
+from torchcorn.evaluation.scores import brief, gives_one_answer, out_of_fold_scores
 from torchcorn.model.devices import full_float32, open_device, warn_if_bfloat16_is_slow
 from torchcorn.model.footprint import refuse_if_too_large
 from torchcorn.model.parts import learning_norms, start_training
 from torchcorn.model.user_module import ModuleSource, make_network
 from torchcorn.recipe.files import RecipeSource
-from torchcorn.runs.checkpoint import Checkpoint
+from torchcorn.runs.card import RunInfo
 from torchcorn.runs.folder import Run, open_checkpoint
 from torchcorn.training.job import Job, prepare_job
-from torchcorn.training.log import Listener
-from torchcorn.training.loop import Means, scored_row, team_outputs
-from torchcorn.training.resume import fresh_start, recipe_for, resumed_start, saved_checkpoint
-from torchcorn.training.stages import trained
+from torchcorn.training.log import Listener, Log
+from torchcorn.training.loop import Means, Stage, scored_row, team_outputs
+from torchcorn.training.resume import first_checkpoint, recipe_for, saved_checkpoint, starting_point
+from torchcorn.training.stages import cross_validate, trained
 from torchcorn.training.state import TrainState, restore_state
 from torchcorn.training.team import Team, join_team
 
@@ -48,8 +48,8 @@ def train(
 
     `module` takes the place of the recipe's layers; a copy of it is trained, which `load(run, module=...)` gives.
     `transform` is called on each training image, uint8 CHW, and `on_metrics` with each logged row.
-    Returns `run`, `step`, `best_step`, `collapsed`, and the `test` scores or None.
-    On Ctrl-C or SIGTERM it saves, then raises `Interrupted`, a KeyboardInterrupt.
+    Returns `run`, `step`, `best_step`, `collapsed`, and the `test` scores or None. With folds and no test split,
+    those are the out-of-fold scores. On Ctrl-C or SIGTERM it saves, then raises `Interrupted`, a KeyboardInterrupt.
     """
     folder, target, overrides = Run(run), open_device(device), list(overrides)
     with ExitStack() as stack:
@@ -58,27 +58,39 @@ def train(
         means = Means(team, target, module, transform, on_metrics)
         team.from_leader(lambda: stack.enter_context(folder.lock()))
         saved = team.from_leader(lambda: saved_checkpoint(folder))
-        settings = recipe_for(folder, saved.info if saved else None, recipe, overrides, module is not None)
-        imported_card = saved.info.card if saved and folder.origin_file.exists() else None
-        job = prepare_job(settings, data, folder.packed_folder, imported_card, team)
+        stored = saved.info if saved else team.from_leader(lambda: _first_fold(folder))
+        settings = recipe_for(folder, stored, recipe, overrides, module is not None)
+        imported_card = stored.card if stored and folder.origin_file.exists() else None
+        job = prepare_job(settings, data, folder.packed_folder, imported_card, team, stored, overrides)
         _refuse_what_cannot_train(job, means)
-        starts = [team.from_leader(partial(_starting_point, folder, saved, job, means))]
-        del saved  # Or its tensors would be held to the end.
+        given = (job.info, module, transform is not None)
+        first = partial(team.from_leader, partial(first_checkpoint, folder, *given))
+        starts = [starting_point(folder, saved, *given) if saved else first()]
+        saved = None  # Or its tensors would be held to the end.
         _introduce(job)
-        with trained(starts, job, folder, means) as (state, begin):
-            reached = state.step
-            if state.course.served_step not in (None, reached):
-                state = restore_state(team.from_leader(lambda: open_checkpoint(folder.path)), target, module)
-                logger.info("The validation score was best at step %s, so the run gives that model.", f"{state.step:,}")
-            if test := job.test and scored_row(state, job.test, "test", team):
-                begin().add(test)
-            best, collapsed = state.step if settings.train.patience else None, _collapsed(state, job, team)
-        return {"run": str(folder.path), "step": reached, "best_step": best, "collapsed": collapsed, "test": test}
+        out_of_fold = None
+        if job.folds and not starts[0].is_last:
+            out_of_fold = cross_validate(job, folder, means, first() if starts[0].step else starts[0])
+        with trained(starts, Stage(job, folder, out_of_fold=out_of_fold), means) as (state, log):
+            return _conclude(state, job, folder, means, log)
 
 
-def _starting_point(run: Run, saved: Checkpoint | None, job: Job, means: Means) -> Checkpoint:
-    given = (job.info, means.module, means.transform is not None)
-    return resumed_start(run, saved, *given) if saved else fresh_start(*given)
+def _first_fold(run: Run) -> RunInfo | None:
+    checkpoint = run.fold(1).newest()
+    return checkpoint.info if checkpoint else None
+
+
+def _conclude(state: TrainState, job: Job, run: Run, means: Means, log: Callable[[], Log]) -> dict[str, Any]:
+    reached, team = state.step, means.team
+    if state.course.served_step not in (None, reached):
+        state = restore_state(team.from_leader(lambda: open_checkpoint(run.path)), means.device, means.module)
+    test = scored_row(state, job.test, "test", team) if job.test else None
+    if test is None and (folded := team.from_leader(lambda: out_of_fold_scores(state.info))):
+        test = {"step": state.step, "split": "test", **brief(folded)}
+    if test:
+        log().add(test)
+    best, collapsed = state.course.served_step, _collapsed(state, job, team)
+    return {"run": str(run.path), "step": reached, "best_step": best, "collapsed": collapsed, "test": test}
 
 
 def _refuse_what_cannot_train(job: Job, means: Means) -> None:
@@ -107,11 +119,12 @@ def _refuse_what_cannot_train(job: Job, means: Means) -> None:
 def _introduce(job: Job) -> None:
     card = job.info.card
     logger.info(
-        "%s training, %s validation and %s test records of %s; %s; %s steps.",
+        "%s training, %s validation and %s test records of %s; %s; %s steps%s.",
         *(f"{len(samples or ()):,}" for samples in (job.train, job.validation, job.test)),
         "x".join(map(str, card.shape)),
         f"{len(card.classes)} classes" if card.classes else "regression",
         f"{job.info.recipe.last_step:,}",
+        f" for each of {job.folds} folds, and then on all the records" if job.folds else "",
     )
 
 
