@@ -156,7 +156,7 @@ def test_other_recipe_data_or_trainer_is_refused(colour_photos, colour_run, tmp_
         train(colour_photos, run, "optimizer.learning_rate=0.5")
     with pytest.raises(torchcorn.InputError, match="other data"):
         train(make_photos(tmp_path / "other", seed=1), run)
-    with pytest.raises(torchcorn.InputError, match="classes were"):
+    with pytest.raises(torchcorn.InputError, match="photos or labels have been"):
         train(make_photos(tmp_path / "renamed", ("a", "b", "c")), run)
     with pytest.raises(torchcorn.InputError, match="past this recipe's last step"):
         train(colour_photos, run, "train.steps=5")
