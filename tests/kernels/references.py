@@ -2,16 +2,19 @@
 
 import math
 import random
+from functools import partial
 
 import torch
 from torch.nn import functional
 
 from torchcorn.kernels import memory
-from torchcorn.kernels.batch_norm import batch_norm
-from torchcorn.kernels.conv import conv_block
+from torchcorn.kernels.activations import Activation
+from torchcorn.kernels.batch_norm import measure, normalise, recall
+from torchcorn.kernels.conv import Tail, conv_block, convolve, convolve_tiles
 from torchcorn.kernels.dense import linear
 from torchcorn.kernels.lrn import local_response_norm
 from torchcorn.kernels.pool import max_pool
+from torchcorn.kernels.window import Window
 
 TOLERANCE = 2e-5  # of the largest magnitude in the reference
 NO_WINNER = 4
@@ -118,21 +121,80 @@ def check_lrn(pick):
     compare(lambda x: local_response_norm(x, radius, bias, alpha, 0.75), reference, images)
 
 
+def random_window(pick, sizes, strides):
+    size = pick(sizes), pick(sizes)
+    return Window(size, (pick(strides), pick(strides)), tuple(pick(range(size[index // 2])) for index in range(4)))
+
+
+def reference_conv(window, groups, images, weight, bias):
+    top, bottom, left, right = window.margins
+    return functional.conv2d(
+        functional.pad(images, (left, right, top, bottom)), weight, bias, window.stride, 0, 1, groups
+    )
+
+
+def stored(pick, weight):
+    """In either of torch's layouts."""
+    return pick([weight, noise(weight.numel()).view(weight.shape)])
+
+
+def check_direct(pick, groups=1):
+    window = pick([random_window(pick, [1, 2, 3, 7], [1, 2, 3])] * 2 + [Window((1, 1), (1, 1), (0, 0, 0, 0))])
+    channels, filters = (groups, groups) if groups > 1 else (pick([1, 3, 16, 24, 70]), pick([1, 8, 32, 40, 100]))
+    images = noise(pick([1, 2, 5]), channels, pick(range(7, 20)), pick(range(7, 20)))
+    tensors = images, stored(pick, noise(filters, channels // groups, *window.size)), pick([None, noise(filters)])
+    inputs, exact = leaves(tensors), leaves(tensors, torch.float64)
+    inputs[pick([0, 1])].requires_grad_(pick([True, False]))
+    assert_same_function(convolve(*inputs, window, groups), inputs, reference_conv(window, groups, *exact), exact)
+
+
+def check_depthwise(pick):
+    check_direct(pick, groups=pick([2, 16, 24, 40, 72]))
+
+
+def check_wide(pick):
+    """Enough channels that the filters are transformed in blocks, with any margins."""
+    size, (channels, filters) = pick([3, 3, 5]), pick([(160, 144), (48, 496), (272, 96)])
+    window = random_window(pick, [size], [1])
+    images = noise(*pick([(2, channels, 5, 6), (3, channels, 9, 5), (1, channels, 5, 330)]))
+    tensors = images, stored(pick, noise(filters, channels, size, size)), pick([None, noise(filters)])
+    compare(lambda *inputs: convolve_tiles(*inputs, window), partial(reference_conv, window, 1), *tensors)
+
+
+def check_tail(pick):
+    """Prediction: each kind of convolution with batch norm, a residual sum and an activation in its own pass."""
+    channels, activation, kind = pick([3, 16, 48]), pick([*Activation]), pick(["tiles", "direct", "depthwise"])
+    filters, groups = (channels, channels) if kind == "depthwise" else (pick([16, 48]), 1)
+    window = random_window(pick, [3], [1] if kind == "tiles" else [1, 2])
+    images, weight, bias = noise(2, channels, 9, 7), noise(filters, channels // groups, 3, 3), noise(filters)
+    per_channel = noise(filters), noise(filters).abs_(), noise(filters), noise(filters)
+    expected = reference_conv(window, groups, images.double(), weight.double(), bias.double())
+    residual = noise(*expected.shape)
+    expected = functional.batch_norm(expected, *(tensor.double() for tensor in per_channel), eps=0.1) + residual
+    tail = Tail(recall(filters, per_channel, 0.1).terms, residual, activation)
+    operator = convolve_tiles if kind == "tiles" else partial(convolve, groups=groups)
+    found = operator(images, weight, bias, window, tail=tail)
+    assert (found - activation.stock(expected)).abs().max() <= TOLERANCE * expected.abs().max()
+
+
 def check_batch_norm(pick):
-    channels, relu = pick([16, 32, 80]), pick([True, False])
+    channels, training, has_residual = pick([3, 16, 24, 80]), pick([True, True, False]), pick([True, False, False])
+    activation = pick([*Activation][: 2 if has_residual else None])
     running = [noise(channels), noise(channels).abs_()]
     exact_running = [tensor.double() for tensor in running]
 
-    def reference(images, weight, bias):
-        output = functional.batch_norm(images, *exact_running, weight, bias, True, 0.2, 1e-3)
-        return output.relu() if relu else output
+    def operator(images, weight, bias, residual):
+        per_channel = *running, weight, bias
+        statistics = measure(images, per_channel, 0.2, 1e-3) if training else recall(channels, per_channel, 1e-3)
+        return normalise(images, weight, bias, statistics, residual, activation)
 
-    images = noise(pick([2, 5]), channels, pick(range(2, 14)), pick(range(2, 14))).add_(pick([0, 10]))
-    compare(
-        lambda x, weight, bias: batch_norm(x, *running, weight, bias, momentum=0.2, epsilon=1e-3, relu=relu),
-        reference,
-        *(images, noise(channels), noise(channels)),
-    )
+    def reference(images, weight, bias, residual):
+        output = functional.batch_norm(images, *exact_running, weight, bias, training, 0.2, 1e-3)
+        return activation.stock(output if residual is None else output + residual)
+
+    images = noise(pick([2, 5]), channels, pick(range(2, 14)), pick(range(2, 14))).add_(pick([0, 10]) * training)
+    affine = pick([(noise(channels).mul_(3), noise(channels))] * 3 + [(None, None)])
+    compare(operator, reference, images, *affine, noise(*images.shape) if has_residual else None)
     for found, expected in zip(running, exact_running, strict=True):
         assert_close(found, expected)
 
@@ -143,7 +205,17 @@ def check_dense(pick):
     compare(linear, functional.linear, *tensors)
 
 
-CHECKS = {"conv": check_conv, "pool": check_pool, "lrn": check_lrn, "norm": check_batch_norm, "dense": check_dense}
+CHECKS = {
+    "conv": check_conv,
+    "wide": check_wide,
+    "direct": check_direct,
+    "depthwise": check_depthwise,
+    "tail": check_tail,
+    "pool": check_pool,
+    "lrn": check_lrn,
+    "norm": check_batch_norm,
+    "dense": check_dense,
+}
 
 
 def run_check(name, seed):

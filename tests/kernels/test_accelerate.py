@@ -29,7 +29,7 @@ def images(count=3):
 def kernels_used(model, *inputs):
     with torch.profiler.profile(acc_events=True) as profile:
         model(*inputs)
-    ours = ("_ConvBlock", "_MaxPool", "_Normalise", "_BatchNorm", "_Linear")
+    ours = ("_ConvBlock", "_Convolution", "_MaxPool", "_Normalise", "_BatchNorm", "_Linear")
     return [event.name for event in profile.events() if event.name in ours]
 
 

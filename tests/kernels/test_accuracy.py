@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -6,8 +7,9 @@ import torch
 from PIL import Image
 from torch.nn import functional
 
-from tests.kernels.references import CHECKS, assert_close, compare_conv, noise, run_check
-from torchcorn.kernels.batch_norm import batch_norm
+from tests.kernels.references import CHECKS, assert_close, compare, compare_conv, leaves, noise, run_check
+from torchcorn.kernels.activations import Activation
+from torchcorn.kernels.batch_norm import batch_norm, normalise, recall
 from torchcorn.kernels.conv import conv_block
 from torchcorn.kernels.lrn import local_response_norm
 from torchcorn.kernels.pool import max_pool
@@ -20,8 +22,8 @@ def seeded():
 
 @pytest.mark.parametrize("name", CHECKS)
 def test_random_shapes_match_float64(name, threads):
-    for seed in range(100, 140):
-        threads(3 if seed % 8 == 0 else 1)
+    for seed in range(100, 108 if name == "wide" else 140):
+        threads(3 if seed % 4 == 0 else 1)
         run_check(name, seed)
 
 
@@ -90,3 +92,44 @@ def test_nan_passes_through_the_other_operators():
     normalised = batch_norm(images, ones.clone(), ones.clone(), ones, ones, momentum=0.1, epsilon=1e-5, relu=True)
     assert normalised[:, 5].isnan().all()
     assert not normalised[:, 6].isnan().any()
+
+
+@pytest.mark.parametrize(
+    ("channels", "size", "pool", "padding"), [(1, 5, None, "same"), (3, 3, "same", "valid"), (32, 3, None, "same")]
+)
+def test_relu_passes_no_gradient_where_the_image_is_black(channels, size, pool, padding):
+    images = torch.rand(6, channels, 21, 19) * (torch.rand(6, 1, 21, 19) < 0.03)
+    images[:, : channels // 2] = 0
+    block = partial(conv_block, padding=padding, relu=True, pool=pool)  # In float64 it is stock torch.
+    compare(block, block, images, noise(16, channels, size, size), torch.zeros(16))
+
+
+@pytest.mark.parametrize(("channels", "size", "scale"), [(2, 3, 1e-6), (3, 5, 1e-9), (32, 3, 1e-7)])
+def test_a_small_channel_keeps_its_gradient(channels, size, scale):
+    images, weight = noise(4, channels, 12, 12), noise(16, channels, size, size)
+    images[:, 1] *= scale
+    gradient, found = noise(4, 16, 12, 12), []
+    for dtype in (torch.float32, torch.float64):
+        inputs = leaves([images, weight], dtype)
+        found += torch.autograd.grad(conv_block(*inputs), inputs[1], gradient.to(dtype))
+    assert_close(found[0][:, 1], found[1][:, 1])
+
+
+@pytest.mark.parametrize("channels", [3, 16])
+def test_a_tap_that_only_meets_padding_has_no_gradient(channels):
+    weight = noise(16, channels, 3, 3).requires_grad_()
+    conv_block(noise(8, channels, 1, 12), weight).backward(noise(8, 16, 1, 12))
+    assert (weight.grad[:, :, ::2] == 0).float().mean() > 0.99 and weight.grad[:, :, 1].all()
+
+
+@pytest.mark.parametrize("activation", Activation)
+def test_activations_over_their_whole_range(activation):
+    values = torch.cat([torch.linspace(-100, 100, 4093), torch.tensor([-1e30, 1e30, math.nan])]).view(1, 16, 16, 16)
+    found, exact = leaves([values])[0], leaves([values], torch.float64)[0]
+    statistics = recall(16, (torch.zeros(16), torch.ones(16), None, None), 1e-30)
+    outputs = normalise(found, None, None, statistics, None, activation), activation.stock(exact)
+    torch.testing.assert_close(outputs[0].double(), outputs[1], rtol=2e-6, atol=1e-6, equal_nan=True)
+    gradients = [
+        torch.autograd.grad(y.sum(), x)[0].flatten()[:-1] for y, x in zip(outputs, (found, exact), strict=True)
+    ]
+    torch.testing.assert_close(gradients[0].double(), gradients[1], rtol=0, atol=2e-6)

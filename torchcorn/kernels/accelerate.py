@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, SupportsIndex, TypeVar
 
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from torchcorn.errors import InputError
+from torchcorn.kernels import memory
 from torchcorn.kernels.dispatch import kernels_apply
 from torchcorn.kernels.live.interceptor import run_intercepted
 
@@ -36,6 +38,8 @@ def accelerate(module: ModuleT, kernels: str = "auto") -> ModuleT:
     plain = vars(type(module)).get("_plain_class", type(module))
     twin = object.__new__(plain if kernels == "stock" else _twin_class(plain, kernels))
     object.__setattr__(twin, "__dict__", vars(module))
+    if kernels != "stock":
+        weakref.finalize(twin, memory.release).atexit = False
     return twin
 
 

@@ -1,142 +1,163 @@
-"""Batch normalisation in training mode, and the ReLU after it, as one operator."""
+"""Batch normalisation, a residual sum and an activation as one operator."""
 
 import functools
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from torchcorn.kernels import memory
+from torchcorn.kernels.activations import Activation
 from torchcorn.kernels.dispatch import channels_last, kernels_apply, needs_stock_gradients, stock_gradients
 from torchcorn.kernels.threads import count_parts
 
-if TYPE_CHECKING:
-    from torchcorn.kernels.native.normalisation import NormShape
-
-_CHANNEL_MULTIPLE = 16  # of every blocking's lanes
+PerChannel = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]  # running mean, variance; weight, bias
 
 
 def batch_norm(
-    images: torch.Tensor,
-    running_mean: torch.Tensor,
-    running_variance: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor,
+    images: Tensor,
+    running_mean: Tensor,
+    running_variance: Tensor,
+    weight: Tensor,
+    bias: Tensor,
     *,
     momentum: float,
     epsilon: float,
     relu: bool = False,
-) -> torch.Tensor:
+) -> Tensor:
     """Normalise NCHW images by their own statistics, and move the running ones towards those, as torch does."""
-    per_channel = running_mean, running_variance, weight, bias
-    if not (
-        kernels_apply(images, *per_channel)
-        and images.ndim == 4
-        and images.shape[1] % _CHANNEL_MULTIPLE == 0
-        and images.numel() > images.shape[1]
-        and all(tensor.shape == images.shape[1:2] for tensor in per_channel)
-    ):
-        output = functional.batch_norm(images, *per_channel, training=True, momentum=momentum, eps=epsilon)
-        return output.relu() if relu else output
-
+    per_channel, activation = (running_mean, running_variance, weight, bias), Activation(relu)
+    if not (covers(images, per_channel, True, epsilon) and kernels_apply(images, *per_channel)):
+        return activation.stock(functional.batch_norm(images, *per_channel, True, momentum, epsilon))
     images = channels_last(images)
-    return normalise(images, weight, bias, measure(images, running_mean, running_variance, momentum, epsilon), relu)
+    return normalise(images, weight, bias, measure(images, per_channel, momentum, epsilon), None, activation)
+
+
+def covers(images: Tensor, per_channel: PerChannel, training: bool, epsilon: float) -> bool:
+    mean, variance = per_channel[:2]
+    shape = images.shape
+    return (
+        len(shape) == 4
+        and epsilon > 0
+        and all(tensor is None or (tensor.shape == shape[1:2] and tensor.is_contiguous()) for tensor in per_channel)
+        and (shape.numel() > shape[1] or not training)
+        and (training and variance is None if mean is None else variance is not None)
+        and not any(tensor is not None and tensor.requires_grad for tensor in (mean, variance))
+    )
 
 
 class Statistics(NamedTuple):
-    mean: torch.Tensor
-    variance: torch.Tensor
+    terms: Tensor  # see `native.finishing`
     epsilon: float
     of_batch: bool  # so that gradients flow through them
 
 
-def measure(
-    images: torch.Tensor, running_mean: torch.Tensor, running_variance: torch.Tensor, momentum: float, epsilon: float
-) -> Statistics:
-    from torchcorn.kernels.native.normalisation import NormShape
+def measure(images: Tensor, per_channel: PerChannel, momentum: float, epsilon: float) -> Statistics:
+    """The statistics of a batch. The running ones move towards them."""
+    from torchcorn.kernels.native import normalisation
 
-    batch = NormShape(images.numel() // images.shape[1], images.shape[1], False)
-    mean, variance = _moments(batch, channels_last(images.detach()))
-    running_mean.data.lerp_(mean, momentum)
-    running_variance.data.lerp_(variance * (batch.pixels / (batch.pixels - 1)), momentum)
-    return Statistics(mean, variance, epsilon, True)
+    images, batch = channels_last(images), _shape(images)
+    sums = memory.empty(batch.groups, 2, batch.padded)
+    normalisation.sum_moments(count_parts(batch.groups), batch.groups, batch, images, sums)
+    return Statistics(_terms(batch, images, sums, per_channel, momentum, epsilon), epsilon, True)
 
 
-def normalise(images: torch.Tensor, weight: Any, bias: Any, statistics: Statistics, relu: bool) -> torch.Tensor:
-    from torchcorn.kernels.native.normalisation import NormShape
+def recall(channels: int, per_channel: PerChannel, epsilon: float) -> Statistics:
+    """The running statistics."""
+    from torchcorn.kernels.native.normalisation import norm_shape
 
-    batch = NormShape(images.numel() // images.shape[1], images.shape[1], relu)
-    return _BatchNorm.apply(channels_last(images), weight, bias, batch, *statistics[:3])
+    return Statistics(_terms(norm_shape(0, channels), None, None, per_channel, 0.0, epsilon), epsilon, False)
 
 
-def stock_norm(
-    images: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None, statistics: Statistics
-) -> torch.Tensor:
-    fixed = (None, None) if statistics.of_batch else statistics[:2]
+def _terms(
+    batch: Any, images: Tensor | None, sums: Tensor | None, per_channel: PerChannel, momentum: float, epsilon: float
+) -> Tensor:
+    from torchcorn.kernels.native import finishing, normalisation, simd
+
+    terms = memory.empty(finishing.VARIANCE + 1, batch.channels)
+    operands = images, sums, *per_channel[:2], momentum, epsilon, *per_channel[2:], terms
+    normalisation.make_terms(1, batch.padded // simd.LANES, batch, *operands)
+    return terms
+
+
+def _shape(images: Tensor) -> Any:
+    from torchcorn.kernels.native.normalisation import norm_shape
+
+    count, channels, height, width = images.shape
+    return norm_shape(count * height * width, channels)
+
+
+def normalise(
+    images: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    statistics: Statistics,
+    residual: Tensor | None,
+    activation: Activation,
+) -> Tensor:
+    """After a residual, the activation is ReLU or none."""
+    residual = None if residual is None else channels_last(residual)
+    return _BatchNorm.apply(channels_last(images), weight, bias, residual, statistics, activation)
+
+
+def stock_norm(images: Tensor, weight: Tensor | None, bias: Tensor | None, statistics: Statistics) -> Tensor:
+    from torchcorn.kernels.native.finishing import MEAN, VARIANCE
+
+    fixed = (None, None) if statistics.of_batch else (statistics.terms[MEAN], statistics.terms[VARIANCE])
     return functional.batch_norm(images, *fixed, weight, bias, statistics.of_batch, eps=statistics.epsilon)
-
-
-def _group_sums(kernel: Any, batch: "NormShape", *operands: torch.Tensor) -> torch.Tensor:
-    from torchcorn.kernels.native.normalisation import GROUP
-
-    groups = -(-batch.pixels // GROUP)
-    sums = memory.empty(groups, 2, batch.channels)
-    kernel(count_parts(groups), groups, batch, *operands, sums)
-    return sums
-
-
-def _moments(batch: "NormShape", images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    from torchcorn.kernels.native.normalisation import GROUP, sum_moments
-
-    sums, squares = _group_sums(sum_moments, batch, images).unbind(1)
-    origins = images.permute(0, 2, 3, 1).flatten(0, 2)[::GROUP]
-    counts = sums.new_full((len(sums), 1), GROUP)
-    counts[-1] = (batch.pixels - 1) % GROUP + 1
-    mean = sums.addcmul(counts, origins).sum(0) / batch.pixels
-    # The sum of (d + shift) squared, where shift leads from the mean to a group's origin.
-    shifts = origins - mean
-    return mean, squares.addcmul(shifts, (2 * sums).addcmul(counts, shifts)).sum(0) / batch.pixels
-
-
-def _stock(images: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, epsilon: float, relu: bool) -> torch.Tensor:
-    output = functional.batch_norm(images, None, None, weight, bias, training=True, eps=epsilon)
-    return output.relu() if relu else output
 
 
 class _BatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        images: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor,
-        batch: "NormShape",
-        mean: torch.Tensor,
-        variance: torch.Tensor,
-        epsilon: float,
-    ) -> torch.Tensor:
+        images: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        statistics: Statistics,
+        activation: Activation,
+    ) -> Tensor:
         from torchcorn.kernels.native import normalisation
 
-        precision = (variance + epsilon).rsqrt()
-        terms = torch.stack([mean, weight * precision, bias])
-        output = memory.empty_images(*images.shape)
-        normalisation.forward(count_parts(batch.pixels), batch.pixels, batch, terms, images, output)
-        ctx.save_for_backward(images, weight, bias, terms, precision)
-        ctx.batch, ctx.stock = batch, functools.partial(_stock, epsilon=epsilon, relu=batch.relu)
+        batch, output = _shape(images), memory.empty_images(*images.shape)
+        finish = None, statistics.terms, residual, activation
+        normalisation.forward(count_parts(batch.groups), batch.pixels, batch.channels, finish, images, output)
+        # As on stock torch, the residual is not kept, and may change afterwards.
+        ctx.save_for_backward(images, weight, bias, output if residual is not None and activation else None)
+        ctx.settings = batch, statistics, activation
         return output
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         from torchcorn.kernels.native import normalisation
 
-        images, weight, bias, terms, precision = ctx.saved_tensors
+        images, weight, bias, output = ctx.saved_tensors
+        batch, statistics, activation = ctx.settings
+        for_images, for_weight, for_bias, for_residual = ctx.needs_input_grad[:4]
         if needs_stock_gradients(gradient):
-            return *stock_gradients(ctx.stock, (images, weight, bias), gradient), None, None, None, None
-        batch, gradient = ctx.batch, channels_last(gradient)
-        bias_gradient, moment = _group_sums(normalisation.sum_gradients, batch, terms, images, gradient).sum(0)
-        weight_gradient = moment * precision
-        corrections = torch.stack([weight_gradient * precision, bias_gradient]) * (weight * precision / -batch.pixels)
-        result = memory.empty_images(*images.shape)
-        operands = torch.cat([terms, corrections]), images, gradient, result
-        normalisation.backward(count_parts(batch.pixels), batch.pixels, batch, *operands)
-        return result, weight_gradient, bias_gradient, None, None, None, None
+            stock = functools.partial(_stock, statistics, activation if output is None else Activation.NONE)
+            gradient = gradient if output is None else gradient.masked_fill(output <= 0, 0)
+            inputs = images, weight, bias
+            return *stock_gradients(stock, inputs, gradient), gradient if for_residual else None, None, None
+
+        images, gradient, parts = channels_last(images), channels_last(gradient), count_parts(batch.groups)
+        output = None if output is None else channels_last(output)
+        passed = memory.empty_images(*images.shape) if activation else gradient
+        sums = memory.empty(batch.groups, 2, batch.padded)
+        operands = statistics.terms, images, output, gradient, passed, sums
+        normalisation.sum_gradients(parts, batch.groups, batch, activation, *operands)
+
+        is_spare = activation and not for_residual
+        result = (passed if is_spare else memory.empty_images(*images.shape)) if for_images else None
+        weight_gradient, bias_gradient = memory.empty(batch.channels), memory.empty(batch.channels)
+        operands = statistics.terms, sums, images, passed, memory.empty(parts, 2, batch.padded), result
+        pixels = batch.pixels * for_images
+        normalisation.backward(parts, pixels, batch, statistics.of_batch, *operands, weight_gradient, bias_gradient)
+        gradients = weight_gradient if for_weight else None, bias_gradient if for_bias else None
+        return result, *gradients, passed if for_residual else None, None, None
+
+
+def _stock(statistics: Statistics, activation: Activation, images: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return activation.stock(stock_norm(images, weight, bias, statistics))

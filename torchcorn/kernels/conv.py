@@ -1,148 +1,201 @@
-"""Stride-1 convolution, bias, ReLU and 2x2 max-pooling as one operator."""
+"""Convolutions, with what may follow them in the same pass."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+import functools
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from torchcorn.kernels import memory
+from torchcorn.kernels.activations import Activation
 from torchcorn.kernels.dispatch import (
     Padding,
     channels_last,
     first_channels,
     kernels_apply,
+    needs_gradients,
     needs_stock_gradients,
     pad_axis,
     stock_gradients,
 )
+from torchcorn.kernels.window import Window, tensorflow_window
+from torchcorn.kernels.winograd_matrices import SIZES
 
-if TYPE_CHECKING:
-    from torchcorn.kernels.native.epilogue import ConvShape
-
-FILTER_SIZES = ((3, 3), (5, 5))
 MANY_CHANNELS = 8
-_ROUNDING = 2e-6  # Of the largest entry in a filter's gradient.
+_MOST_TAPS = 128  # of a depthwise filter; see `native.simd.new_table`
+
+
+class Tail(NamedTuple):
+    """What follows a convolution whose gradient nobody needs: batch norm's terms, a residual sum and an activation."""
+
+    terms: Tensor | None = None
+    residual: Tensor | None = None
+    activation: Activation = Activation.NONE
+
+
+NO_TAIL = Tail()
 
 
 def conv_block(
-    images: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None = None,
+    images: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
     *,
     padding: Padding = "same",
     relu: bool = False,
     pool: Padding | None = None,
-) -> torch.Tensor:
+) -> Tensor:
     """Convolve NCHW images with OIHW weights; then ReLU and 2x2 max-pooling, if asked for.
 
     "same" pooling keeps an odd last row or column, and "valid" drops it. What the kernels do not cover runs on stock
     torch, which also reports any mistake in the shapes.
     """
-    options = _Options(padding, relu, pool)
-    if not (kernels_apply(images, weight, bias) and options.covers(images, weight, bias)):
-        return options.stock(images, weight, bias)
+    if kernels_apply(images, weight, bias) and images.ndim == weight.ndim == 4 and padding in ("same", "valid"):
+        height, width = images.shape[2:]
+        window = tensorflow_window(height, width, (weight.shape[2], weight.shape[3]), 1, padding)
+        is_large_enough = pool != "valid" or min(window.places(height, width)) > 1
+        if covers(images, weight, bias, window, 1) and has_tiles(window, 1) and is_large_enough:
+            return convolve_tiles(images, weight, bias, window, relu, pool)
+    return _relu_and_pool(functional.conv2d(images, weight, bias, padding=padding), relu, pool)
 
-    from torchcorn.kernels.native.simd import STRIP
+
+def covers(images: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int) -> bool:
+    """Whether the shapes are right, and the convolution is plain or depthwise."""
+    _, channels, height, width = images.shape
+    filters, depth, size_y, size_x = weight.shape
+    return (
+        window.fits(height, width)
+        and depth * groups == channels
+        and (groups == 1 or (groups == channels == filters and size_y * size_x <= _MOST_TAPS))
+        and (bias is None or bias.shape == (filters,))
+    )
+
+
+def has_tiles(window: Window, groups: int) -> bool:
+    """Whether Winograd's algorithm can do a convolution."""
+    return window.size[0] == window.size[1] in SIZES and window.stride == (1, 1) and groups == 1
+
+
+def convolve(
+    images: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int, tail: Tail = NO_TAIL
+) -> Tensor:
+    """By direct sums."""
+    bias = None if bias is None else bias.contiguous()
+    return _Convolution.apply(channels_last(images), weight, bias, window, groups, tail)
+
+
+def convolve_tiles(
+    images: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    window: Window,
+    relu: bool = False,
+    pool: Padding | None = None,
+    tail: Tail = NO_TAIL,
+) -> Tensor:
+    """By Winograd's algorithm. The tail comes after ReLU and pooling, and needs filters in whole vectors."""
+    from torchcorn.kernels.native.simd import LANES
 
     filters = len(weight)
-    weight = pad_axis(weight, 0, STRIP)
-    bias = weight.new_zeros(len(weight)) if bias is None else pad_axis(bias, 0, STRIP).contiguous()
+    weight, bias = pad_axis(weight, 0, LANES), None if bias is None else pad_axis(bias, 0, LANES).contiguous()
     if images.shape[1] >= MANY_CHANNELS:
-        images, weight = pad_axis(images, 1, STRIP), pad_axis(weight, 1, STRIP)
-    return first_channels(_ConvBlock.apply(channels_last(images), weight, bias, options), filters)
+        images, weight = pad_axis(images, 1, LANES), pad_axis(weight, 1, LANES)
+    keeps_winners = (relu or pool is not None) and needs_gradients(images, weight, bias)
+    output = _ConvBlock.apply(channels_last(images), weight, bias, window, relu, pool, tail, keeps_winners)
+    return first_channels(output, filters)
 
 
-@dataclass(frozen=True)
-class _Options:
-    padding: Padding
-    relu: bool
-    pool: Padding | None
+def _relu_and_pool(output: Tensor, relu: bool, pool: Padding | None) -> Tensor:
+    output = output.relu() if relu else output
+    return functional.max_pool2d(output, 2, ceil_mode=pool == "same") if pool else output
 
-    def stock(self, images: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        output = functional.conv2d(images, weight, bias, padding=self.padding)
-        output = output.relu() if self.relu else output
-        return functional.max_pool2d(output, 2, ceil_mode=self.pool == "same") if self.pool else output
 
-    def covers(self, images: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:
-        return (
-            images.ndim == 4
-            and weight.shape[2:] in FILTER_SIZES
-            and weight.shape[1] == images.shape[1]
-            and (bias is None or bias.shape == weight.shape[:1])
-            and self.padding in ("same", "valid")
-            and self._convolved(min(images.shape[2:]), weight.shape[2]) > 0
-        )
+def _stock_block(window: Window, relu: bool, pool: Padding | None, *inputs: Any) -> Tensor:
+    return _relu_and_pool(window.convolve(*inputs), relu, pool)
 
-    def shape(self, images: torch.Tensor, weight: torch.Tensor) -> "ConvShape":
-        from torchcorn.kernels.native.epilogue import ConvShape
 
-        count, channels, height, width = images.shape
-        filters, _, size, _ = weight.shape
-        padding = size // 2 if self.padding == "same" else 0
-        rows, columns = self._convolved(height, size), self._convolved(width, size)
-        pool = 2 if self.pool else 1
-        pooled = -(-rows // pool), -(-columns // pool)
-        return ConvShape(
-            count, height, width, channels, filters, size, padding, rows, columns, pool, *pooled, self.relu
-        )
+def _direct_algorithm(groups: int) -> ModuleType:
+    from torchcorn.kernels.native import depthwise, direct
 
-    def _convolved(self, length: int, size: int) -> int:
-        length -= 0 if self.padding == "same" else size - 1
-        return length - length % 2 if self.pool == "valid" else length
+    return direct if groups == 1 else depthwise
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, images: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int, tail: Tail
+    ) -> Tensor:
+        shape = window.over(images, weight.shape[0])
+        output = memory.empty_images(shape.images, shape.filters, shape.rows, shape.columns)
+        _direct_algorithm(groups).forward(shape, images, weight, (bias, *tail), output)
+        ctx.save_for_backward(images, weight, bias)
+        ctx.settings = shape, window, groups
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (images, weight, bias), (shape, window, groups) = ctx.saved_tensors, ctx.settings
+        if needs_stock_gradients(gradient):
+            stock = functools.partial(window.convolve, groups=groups)
+            return *stock_gradients(stock, (images, weight, bias), gradient), None, None, None
+        images, gradient = channels_last(images), channels_last(gradient)
+        gradients = _direct_algorithm(groups).backward(shape, images, weight, gradient, *ctx.needs_input_grad[:2])
+        return *gradients, gradient.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None, None, None, None
 
 
 class _ConvBlock(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, images: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, options: _Options
-    ) -> torch.Tensor:
+        ctx: Any,
+        images: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        window: Window,
+        relu: bool,
+        pool: Padding | None,
+        tail: Tail,
+        keeps_winners: bool,
+    ) -> Tensor:
         from torchcorn.kernels.native import few_channels, winograd
+        from torchcorn.kernels.native.epilogue import Epilogue
+        from torchcorn.kernels.native.finishing import Finish
 
-        shape = options.shape(images, weight)
-        size = shape.filters, shape.out_height, shape.out_width
-        output = memory.empty_images(shape.images, *size)
-        winners = memory.empty_images(shape.images * shape.has_winners, *size, dtype=np.uint8)
+        shape, halving = window.over(images, weight.shape[0]), int(pool is not None)
+        if pool == "valid":
+            shape = shape._replace(rows=shape.rows & ~1, columns=shape.columns & ~1)
+        size = shape.images, shape.filters, (shape.rows + halving) >> halving, (shape.columns + halving) >> halving
+        output = memory.empty_images(*size)
+        winners = memory.empty_images(*size, dtype=np.uint8) if keeps_winners else None
         algorithm = few_channels if shape.channels < MANY_CHANNELS else winograd
-        algorithm.forward(shape, images, weight, bias, output, winners)
+        algorithm.forward(shape, images, weight, Epilogue(halving, relu, bias, winners), Finish(None, *tail), output)
         ctx.save_for_backward(images, weight, bias, winners)
-        ctx.options = options
+        ctx.settings = shape, window, relu, pool
         return output
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         from torchcorn.kernels.native import few_channels, winograd
-        from torchcorn.kernels.native.simd import STRIP
+        from torchcorn.kernels.native.epilogue import Epilogue
+        from torchcorn.kernels.native.simd import LANES
 
-        images, weight, bias, winners = ctx.saved_tensors
+        (images, weight, bias, winners), (shape, window, relu, pool) = ctx.saved_tensors, ctx.settings
+        unused = (None,) * 5
         if needs_stock_gradients(gradient):
-            return *stock_gradients(ctx.options.stock, (images, weight, bias), gradient), None
+            stock = functools.partial(_stock_block, window, relu, pool)
+            return *stock_gradients(stock, (images, weight, bias), gradient), *unused
         for_images, for_weight = ctx.needs_input_grad[:2]
-        gradient, winners = channels_last(gradient), channels_last(winners)
-        shape = ctx.options.shape(images, weight)
+        images, gradient = channels_last(images), channels_last(gradient)
+        epilogue = Epilogue(int(pool is not None), relu, bias, None if winners is None else channels_last(winners))
         if shape.channels >= MANY_CHANNELS:
-            gradients = winograd.backward(shape, images, weight, gradient, winners, for_images, for_weight)
-            return gradients[0], _without_noise(gradients[1]), gradients[2], None
+            return *winograd.backward(shape, images, weight, epilogue, gradient, for_images, for_weight), *unused
 
-        weight_gradient, bias_gradient = few_channels.backward(shape, images, gradient, winners)
         image_gradient = None
         if for_images:  # A first layer seldom needs it, so the kernel for many channels serves.
-            images, weight = channels_last(pad_axis(images, 1, STRIP)), pad_axis(weight, 1, STRIP)
-            padded = winograd.backward(
-                ctx.options.shape(images, weight), images, weight, gradient, winners, True, False
-            )[0]
-            image_gradient = None if padded is None else padded[:, : shape.channels]
-        return image_gradient, _without_noise(weight_gradient), bias_gradient, None
-
-
-def _without_noise(gradient: torch.Tensor | None) -> torch.Tensor | None:
-    """Zero what is only the transforms' rounding error.
-
-    Where a direct sum gives exactly zero, as for a tap that only ever meets padding, the transforms leave a trace.
-    Adam divides by the gradient's size, and would turn that trace into a real step.
-    """
-    if gradient is None:
-        return None
-    sizes = gradient.abs()
-    return gradient.masked_fill_(sizes < _ROUNDING * sizes.amax((1, 2, 3), keepdim=True), 0)
+            padded, weight = channels_last(pad_axis(images, 1, LANES)), pad_axis(weight, 1, LANES)
+            wide = shape._replace(channels=padded.shape[1])
+            image_gradient = winograd.backward(wide, padded, weight, epilogue, gradient, True, False)[0]
+            image_gradient = None if image_gradient is None else image_gradient[:, : shape.channels]
+        return image_gradient, *few_channels.backward(shape, images, epilogue, gradient), *unused

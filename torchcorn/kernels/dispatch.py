@@ -1,5 +1,6 @@
 """When a kernel may stand in for stock torch, and how its gradient gives way again."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Literal
 
@@ -19,7 +20,14 @@ def kernels_apply(*tensors: torch.Tensor | None) -> bool:
         or torch._C._len_torch_dispatch_stack()
     ):
         return False
-    return all(tensor is None or _is_plain(tensor) for tensor in tensors)
+    return not tensors or (all(tensor is None or _is_plain(tensor) for tensor in tensors) and _can_compile())
+
+
+@functools.cache
+def _can_compile() -> bool:
+    import numba
+
+    return not numba.config.DISABLE_JIT
 
 
 def saved_tensor_hooks() -> object:
@@ -38,6 +46,10 @@ def _is_plain(tensor: torch.Tensor) -> bool:
         and torch._C._has_storage(tensor)  # The gradients of `is_grads_batched` have none.
         and forward_ad.unpack_dual(tensor).tangent is None
     )
+
+
+def needs_gradients(*tensors: torch.Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
 def needs_stock_gradients(gradient: torch.Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Max-pooling with TensorFlow's padding."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,14 @@ from torchcorn.kernels.dispatch import (
     channels_last,
     first_channels,
     kernels_apply,
+    needs_gradients,
     needs_stock_gradients,
     pad_axis,
-    stock_gradients,
 )
 from torchcorn.kernels.threads import count_parts
 from torchcorn.kernels.window import Window, tensorflow_window
 
-_LARGEST_WINDOW = 16  # Its places must fit in a byte.
+_MOST_PLACES = 256  # in a window, so that a byte can name one
 
 
 def max_pool(images: torch.Tensor, size: int, stride: int, padding: Padding = "same") -> torch.Tensor:
@@ -32,40 +33,49 @@ def window_maxima(images: torch.Tensor, window: Window) -> torch.Tensor:
     if not (
         kernels_apply(images)
         and images.ndim == 4
-        and window.size[0] == window.size[1] <= _LARGEST_WINDOW
-        and window.stride[0] == window.stride[1]
+        and math.prod(window.size) <= _MOST_PLACES
         and window.fits(*images.shape[2:])
     ):
         return window.maxima(images)
 
     from torchcorn.kernels.native.simd import LANES
 
-    return first_channels(_MaxPool.apply(channels_last(pad_axis(images, 1, LANES)), window), images.shape[1])
+    output = _MaxPool.apply(channels_last(pad_axis(images, 1, LANES)), window, needs_gradients(images))
+    return first_channels(output, images.shape[1])
 
 
 class _MaxPool(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, images: torch.Tensor, window: Window) -> torch.Tensor:
+    def forward(ctx: Any, images: torch.Tensor, window: Window, keeps_winners: bool) -> torch.Tensor:
         from torchcorn.kernels.native import pooling
 
-        count, channels, height, width = images.shape
-        (size, _), (stride, _), (top, _, left, _) = window
-        pooled = window.places(height, width)
-        ctx.shape = pooling.PoolShape(height, width, channels, size, stride, top, left, *pooled)
-        ctx.stock = window.maxima
-        output = memory.empty_images(count, channels, *pooled)
-        winners = memory.empty_images(count, channels, *pooled, dtype=np.uint8)
-        pooling.forward(count_parts(count), count, ctx.shape, images, output, winners)
-        ctx.save_for_backward(images, winners)
+        shape = window.over(images, images.shape[1])
+        size, rows = (shape.images, shape.channels, shape.rows, shape.columns), shape.images * shape.rows
+        output = memory.empty_images(*size)
+        winners = memory.empty_images(*size, dtype=np.uint8) if keeps_winners else None
+        pooling.forward(count_parts(rows), rows, shape, images, output, winners)
+        ctx.save_for_backward(winners)
+        ctx.shape, ctx.window = shape, window
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         from torchcorn.kernels.native import pooling
 
-        images, winners = ctx.saved_tensors
+        (winners,), shape = ctx.saved_tensors, ctx.shape
         if needs_stock_gradients(gradient):
-            return *stock_gradients(ctx.stock, [images], gradient), None
-        count, result = len(images), memory.empty_images(*images.shape)
-        pooling.backward(count_parts(count), count, ctx.shape, channels_last(gradient), channels_last(winners), result)
-        return result, None
+            return _scatter(shape, gradient, winners.long()), None, None
+        result = memory.empty_images(shape.images, shape.channels, shape.height, shape.width)
+        operands = channels_last(gradient), channels_last(winners), result
+        pooling.backward(count_parts(shape.images), shape.images, shape, *operands)
+        return result, None, None
+
+
+def _scatter(shape: Any, gradient: torch.Tensor, winners: torch.Tensor) -> torch.Tensor:
+    """The backward pass on stock torch. It needs no images, so they are not kept."""
+    y = torch.arange(shape.rows)[:, None] * shape.stride_y - shape.top + winners // shape.size_x
+    x = torch.arange(shape.columns) * shape.stride_x - shape.left + winners % shape.size_x
+    planes = gradient.new_zeros(shape.images, shape.channels, shape.height * shape.width)
+    flat = shape.images, shape.channels, -1
+    planes = planes.scatter_add(2, (y * shape.width + x).reshape(flat), gradient.reshape(flat))
+    return planes.reshape(shape.images, shape.channels, shape.height, shape.width)

@@ -1,13 +1,16 @@
 """Where a filter or a pool looks."""
 
 import math
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch.nn import functional
 
 from torchcorn.kernels.dispatch import Padding
 from torchcorn.recipe.shapes import same_padding
+
+if TYPE_CHECKING:
+    from torchcorn.kernels.native.sliding import ConvShape
 
 Margins = tuple[int, int, int, int]  # top, bottom, left, right
 NO_MARGINS = 0, 0, 0, 0
@@ -33,6 +36,13 @@ class Window(NamedTuple):
             and all(0 <= margin < self.size[index // 2] for index, margin in enumerate(self.margins))
             and min(self.places(height, width)) > 0
         )
+
+    def over(self, images: torch.Tensor, filters: int) -> "ConvShape":
+        from torchcorn.kernels.native.sliding import ConvShape
+
+        count, channels, height, width = images.shape
+        corner, places = self.margins[::2], self.places(height, width)
+        return ConvShape(count, height, width, channels, filters, *self.size, *self.stride, *corner, *places)
 
     def widened(self, margins: Margins) -> "Window":
         top, bottom, left, right = map(sum, zip(self.margins, margins, strict=True))

@@ -13,24 +13,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torchcorn.kernels import batch_norm, dense, lrn
+from torchcorn.kernels import batch_norm, conv, dense, lrn
 from torchcorn.kernels.activations import Activation
-from torchcorn.kernels.conv import FILTER_SIZES, MANY_CHANNELS
 from torchcorn.kernels.live.ledger import Ledger
 from torchcorn.kernels.live.operations import Activate, AddImages, Convolve, Normalise, Pad, TakeMaxima
-from torchcorn.kernels.window import NO_MARGINS, Window, tensorflow_window
+from torchcorn.kernels.window import Window, tensorflow_window
 
 # Kernels start once the convolutions of a call have asked for this many multiplications, so that small networks never
 # wait for numba to load.
 _TRAINING_WORK = 20e6
 _PREDICTION_WORK = 50e6
 
-# Below these sizes, stock torch is as fast.
-_CONV_WORK = 8e6
-_CONV_CHANNELS = 16  # fewer are padded with zeros, except for the colours of a first layer
-_CONV_PIXELS = 256  # in a batch; transforming the filters costs the same for any number
-_CONV_SIDE = 3
-_NORM_VALUES = 1 << 20  # in a batch
+# Below these sizes, direct sums are as fast as Winograd's algorithm, and stock torch as our dense layer.
+_TILE_CHANNELS = 16  # fewer are padded with zeros, except for the colours of a first layer
+_TILE_PIXELS = 64  # in a batch; transforming the filters costs the same for any number
+_TILE_SIDE = 3
 _DENSE_INPUTS = 4096
 _DENSE_UNITS = 128  # at most, or as few rows in the batch
 
@@ -74,37 +71,36 @@ def _conv2d(
     if not (_is_images(input) and _is_images(weight) and _pair(dilation) == (1, 1)):
         return None
     count, channels, height, width = input.shape
-    filters, depth, *size = weight.shape
+    filters, _, *size = weight.shape
     window = _window(size, stride, 0 if padding == "valid" else padding)
     if padding == "same" and window.stride == (1, 1):
         window = tensorflow_window(height, width, window.size, 1, "same")
-    if not (window.fits(height, width) and depth * groups == channels and (bias is None or bias.shape == (filters,))):
+    if not conv.covers(input, weight, bias, window, groups):
         return None
     rows, columns = window.places(height, width)
-    work = count * rows * columns * weight.numel()
-    ledger.work += work
-    covered = (
-        window.size in FILTER_SIZES
-        and window.stride == (1, 1)
-        and groups == 1
-        and window.margins in (NO_MARGINS, (size[0] // 2,) * 4)
-    )
-    wins = (
-        work >= _CONV_WORK
-        and filters >= _CONV_CHANNELS
-        and not MANY_CHANNELS <= channels < _CONV_CHANNELS
-        and count * rows * columns >= _CONV_PIXELS
-        and min(rows, columns) >= _CONV_SIDE
-    )
-    if not (covered and _has_started(ledger) and (ledger.takes_all or wins) and ledger.has_values(input, weight, bias)):
+    pixels = count * rows * columns
+    ledger.work += pixels * weight.numel()
+    if not (_has_started(ledger) and ledger.has_values(weight, bias)):
         return None
-    return ledger.defer(input, Convolve(window, groups, (weight, bias)), (count, filters, rows, columns))
+    by_tiles = conv.has_tiles(window, groups) and (
+        ledger.takes_all
+        or (
+            filters >= _TILE_CHANNELS
+            and not conv.MANY_CHANNELS <= channels < _TILE_CHANNELS
+            and pixels >= _TILE_PIXELS
+            and min(rows, columns) >= _TILE_SIDE
+        )
+    )
+    earlier = ledger.waiting_step(input)
+    if not ((earlier and isinstance(earlier.operation, Pad)) or ledger.has_values(input)):
+        return None
+    return ledger.defer(input, Convolve(window, groups, by_tiles, (weight, bias)), (count, filters, rows, columns))
 
 
 def _pad(
     ledger: Ledger, input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Tensor | None:
-    if not (_has_started(ledger) and _is_images(input) and mode == "constant" and value == -math.inf):
+    if not (_has_started(ledger) and _is_images(input) and mode == "constant" and value in (None, 0, -math.inf)):
         return None
     if len(pad) != 4 or not all(type(margin) is int and margin >= 0 for margin in pad) or not any(pad):
         return None
@@ -154,18 +150,15 @@ def _batch_norm(
     eps: float = 1e-5,
 ) -> Tensor | None:
     per_channel = running_mean, running_var, weight, bias
-    if not (
-        _has_started(ledger)
-        and _is_images(input)
-        and training
-        and input.shape[1] % 16 == 0
-        and input.numel() > input.shape[1]
-        and (ledger.takes_all or input.numel() >= _NORM_VALUES)
-        and all(tensor is not None and tensor.shape == input.shape[1:2] for tensor in per_channel)
-        and ledger.has_values(input, *per_channel)
-    ):
+    if not (_has_started(ledger) and _is_images(input) and batch_norm.covers(input, per_channel, training, eps)):
         return None
-    statistics = batch_norm.measure(input, running_mean, running_var, momentum, eps)
+    may_wait = not training and ledger.waiting_step(input)
+    if not (ledger.has_values(*per_channel) and (may_wait or ledger.has_values(input))):
+        return None
+    if training:
+        statistics = batch_norm.measure(input, per_channel, momentum, eps)
+    else:
+        statistics = batch_norm.recall(input.shape[1], per_channel, eps)
     return ledger.defer(input, Normalise(statistics, (weight, bias)))
 
 

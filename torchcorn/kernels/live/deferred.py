@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
-from torchcorn.kernels.dispatch import channels_last, saved_tensor_hooks, stock_gradients
+from torchcorn.kernels.dispatch import channels_last, needs_gradients, saved_tensor_hooks, stock_gradients
 from torchcorn.kernels.live.fusion import run_fused
 from torchcorn.kernels.live.operations import Deferrable
 
@@ -134,7 +134,7 @@ def defer(step: Step, shape: Sequence[int], replacing: Deferred | None = None) -
     """The stand-in for a step's result. An operation in place is `replacing` its input; None if that cannot be."""
     images, operations = step.waiting()
     tensors = [images, *(tensor for operation in operations for tensor in operation.tensors)]
-    if step.state[0] and any(tensor is not None and tensor.requires_grad for tensor in tensors):
+    if needs_gradients(*tensors):
         result = _StockGradient.apply(step, shape, operations, *tensors)
     else:
         result = _empty_stand_in(step, shape)

@@ -23,6 +23,7 @@ class Pad:
 class Convolve:
     window: Window
     groups: int
+    by_tiles: bool  # by Winograd's algorithm
     tensors: tuple[Tensor, Tensor | None]
 
     def stock(self, images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

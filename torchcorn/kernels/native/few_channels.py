@@ -7,7 +7,7 @@ the `depth = size * channels` floats from pixel x on: the band is a matrix of ov
     forward            sums[point]    = band[point]  @ filters[point]     columns x depth x filters
     weight gradient    filters[point] += band[point]' @ sums[point]       depth x columns x filters
 
-Filters are a multiple of STRIP.
+Filters are a multiple of LANES.
 """
 
 from typing import NamedTuple
@@ -15,19 +15,21 @@ from typing import NamedTuple
 import torch
 
 from torchcorn.kernels import memory
-from torchcorn.kernels.native.epilogue import Block, ConvShape, finish_block, spread_gradient
+from torchcorn.kernels.native.epilogue import Block, Epilogue, finish_block, spread_gradient
+from torchcorn.kernels.native.filter_points import drop_noise
+from torchcorn.kernels.native.finishing import Finish
 from torchcorn.kernels.native.jit import Kernel, helper
 from torchcorn.kernels.native.matmul import Matrix, multiply
-from torchcorn.kernels.native.simd import LANES, STRIP, Bytes, Floats
-from torchcorn.kernels.native.spans import fill, odd_lines
+from torchcorn.kernels.native.simd import LANES, STRIP, Floats
+from torchcorn.kernels.native.sliding import ConvShape
+from torchcorn.kernels.native.spans import copy, fill, odd_lines
 from torchcorn.kernels.native.transforms import (
-    TILE,
-    matrices,
     patch_column_to_points,
     tile_column_from_points,
     tile_column_to_points,
 )
 from torchcorn.kernels.threads import count_parts
+from torchcorn.kernels.winograd_matrices import TILE, matrices
 
 _WIDEST_BLOCK = 66  # columns
 
@@ -46,8 +48,8 @@ class Layout(NamedTuple):
 
 
 def _plan(shape: ConvShape) -> Layout:
-    points, width = TILE + shape.size - 1, min(_WIDEST_BLOCK, shape.columns + shape.columns % 2)
-    band_stride = odd_lines((shape.width + 2 * shape.padding) * shape.channels)
+    points, width = TILE + shape.size_y - 1, min(_WIDEST_BLOCK, shape.columns + shape.columns % 2)
+    band_stride = odd_lines((shape.left + shape.width + shape.size_x) * shape.channels)
     sum_stride = odd_lines(width * shape.filters)
     sums_at, block_at = points * band_stride, points * (band_stride + sum_stride)
     size = block_at + TILE * width * shape.filters
@@ -58,49 +60,47 @@ def forward(
     shape: ConvShape,
     images: torch.Tensor,
     weight: torch.Tensor,
-    bias: torch.Tensor,
+    epilogue: Epilogue,
+    finish: Finish,
     output: torch.Tensor,
-    winners: torch.Tensor,
 ) -> None:
     layout = _plan(shape)
     tile_rows = shape.images * layout.tile_rows
     parts = count_parts(tile_rows)
     scratch = memory.empty(parts, layout.scratch_size)
-    taps = weight.unflatten(0, (-1, STRIP)).permute(3, 0, 4, 2, 1)
-    filter_points = _filter_matrix(shape) @ taps.flatten(1)  # [point][strip][x][channel][STRIP]
-    _forward(parts, tile_rows, shape, layout, scratch, images, filter_points, bias, output, winners)
+    filter_points = _filter_matrix(shape) @ weight.permute(2, 3, 1, 0).flatten(1)  # [point][x][channel][filter]
+    _forward(parts, tile_rows, shape, layout, scratch, images, filter_points, epilogue, finish, output)
 
 
 def backward(
-    shape: ConvShape, images: torch.Tensor, gradient: torch.Tensor, winners: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The gradients of the weight and the bias."""
-    layout = _plan(shape)
+    shape: ConvShape, images: torch.Tensor, epilogue: Epilogue, gradient: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The gradients of the weight, and of the bias if there is one."""
+    layout, pairs = _plan(shape), shape.channels * shape.filters
     parts = count_parts(shape.images)
     scratch = memory.empty(parts, layout.scratch_size)
     # One sum for each image or row of tiles: a single running sum would lose digits.
-    point_gradients = memory.empty(shape.images, layout.points, shape.size * shape.channels * shape.filters)
-    bias_gradients = memory.empty(shape.images * layout.tile_rows, shape.filters)
-    _backward(parts, shape.images, shape, layout, scratch, images, gradient, winners, point_gradients, bias_gradients)
-    taps = (_filter_matrix(shape).T @ point_gradients.sum(0)).unflatten(1, (shape.size, shape.channels, -1))
-    return taps.permute(3, 2, 0, 1), bias_gradients.sum(0)
+    point_sums = memory.empty(shape.images, layout.points, shape.size_x * pairs)
+    bias_sums = memory.empty(shape.images * layout.tile_rows, shape.filters)
+    _backward(parts, shape.images, shape, layout, scratch, images, epilogue, gradient, point_sums, bias_sums)
+    taps = (_filter_matrix(shape).T @ point_sums.sum(0)).unflatten(1, (shape.size_x, shape.channels, -1))
+    drop_noise(1, pairs // LANES, taps, shape.size_y * shape.size_x, pairs)
+    return taps.permute(3, 2, 0, 1), None if epilogue.bias is None else bias_sums.sum(0)
 
 
 def _filter_matrix(shape: ConvShape) -> torch.Tensor:
-    return torch.from_numpy(matrices(shape.size)["filter"]).float()
+    return torch.from_numpy(matrices(shape.size_y)["filter"]).float()
 
 
 @helper
 def _make_bands(shape: ConvShape, layout: Layout, images: Floats, image: int, top: int, bands: Floats) -> None:
     length = shape.width * shape.channels
     fill(bands, layout.sums_at, 0.0)
-    for row in range(max(0, shape.padding - top), min(layout.points, shape.height + shape.padding - top)):
-        source = images + (image * shape.height + top + row - shape.padding) * length
-        target = bands + (row * layout.band_stride + shape.padding * shape.channels)
-        for at in range(length):
-            target[at] = source[at]
+    for row in range(max(0, shape.top - top), min(layout.points, shape.height + shape.top - top)):
+        source = images + (image * shape.height + top + row - shape.top) * length
+        copy(source, bands + (row * layout.band_stride + shape.left * shape.channels), length)
     for at in range(0, layout.band_stride, LANES):
-        patch_column_to_points(shape.size, bands + at, layout.band_stride, bands + at, layout.band_stride)
+        patch_column_to_points(shape.size_y, bands + at, layout.band_stride, bands + at, layout.band_stride)
 
 
 @Kernel
@@ -113,13 +113,13 @@ def _forward(
     all_scratch: Floats,
     images: Floats,
     filter_points: Floats,
-    bias: Floats,
+    epilogue: Epilogue,
+    finish: Finish,
     output: Floats,
-    winners: Bytes,
 ) -> None:
     bands = all_scratch + part * layout.scratch_size
-    sums = bands + layout.sums_at
-    filters, depth = shape.filters, shape.size * shape.channels
+    sums, size = bands + layout.sums_at, shape.size_y
+    filters, depth = shape.filters, size * shape.channels
     for tile_row in range(first, last):
         image, top = tile_row // layout.tile_rows, tile_row % layout.tile_rows * TILE
         _make_bands(shape, layout, images, image, top, bands)
@@ -127,15 +127,13 @@ def _forward(
             count = min(layout.width, shape.columns - left)
             for point in range(layout.points):
                 band = Matrix(bands + (point * layout.band_stride + left * shape.channels), shape.channels, 1)
-                right = Matrix(filter_points + point * depth * filters, STRIP, depth * STRIP)
+                right = Matrix(filter_points + point * depth * filters, filters, STRIP)
                 product = Matrix(sums + point * layout.sum_stride, filters, STRIP)
                 multiply(count, depth, filters, band, right, product, False)
-            block = Block(bands + layout.block_at, image, top, left, TILE, count + count % 2)
+            block = Block(bands + layout.block_at, image, top, left, TILE, count + count % 2, 0, filters)
             for at in range(0, count * filters, LANES):
-                tile_column_from_points(
-                    shape.size, block.data + at, block.width * filters, sums + at, layout.sum_stride
-                )
-            finish_block(shape, block, bias, output, winners)
+                tile_column_from_points(size, block.data + at, block.width * filters, sums + at, layout.sum_stride)
+            finish_block(shape, epilogue, finish, block, images, output)
 
 
 @Kernel
@@ -147,27 +145,27 @@ def _backward(
     layout: Layout,
     all_scratch: Floats,
     images: Floats,
+    epilogue: Epilogue,
     gradient: Floats,
-    winners: Bytes,
-    point_gradients: Floats,
-    bias_gradients: Floats,
+    point_sums: Floats,
+    bias_sums: Floats,
 ) -> None:
     bands = all_scratch + part * layout.scratch_size
-    sums = bands + layout.sums_at
-    filters, depth = shape.filters, shape.size * shape.channels
+    sums, size = bands + layout.sums_at, shape.size_y
+    filters, depth = shape.filters, size * shape.channels
     for tile_row in range(first * layout.tile_rows, last * layout.tile_rows):
         image, top = tile_row // layout.tile_rows, tile_row % layout.tile_rows * TILE
         _make_bands(shape, layout, images, image, top, bands)
-        bias_gradient = bias_gradients + tile_row * filters
-        fill(bias_gradient, filters, 0.0)
+        row_sums = bias_sums + tile_row * filters
+        fill(row_sums, filters, 0.0)
         for left in range(0, shape.columns, layout.width):
             count = min(layout.width, shape.columns - left)
-            block = Block(bands + layout.block_at, image, top, left, TILE, count + count % 2)
-            spread_gradient(shape, block, gradient, winners, bias_gradient)
+            block = Block(bands + layout.block_at, image, top, left, TILE, count + count % 2, 0, filters)
+            spread_gradient(shape, epilogue, block, gradient, row_sums)
             for at in range(0, count * filters, LANES):
-                tile_column_to_points(shape.size, block.data + at, block.width * filters, sums + at, layout.sum_stride)
+                tile_column_to_points(size, block.data + at, block.width * filters, sums + at, layout.sum_stride)
             for point in range(layout.points):
                 band = Matrix(bands + (point * layout.band_stride + left * shape.channels), 1, shape.channels)
                 right = Matrix(sums + point * layout.sum_stride, filters, STRIP)
-                total = Matrix(point_gradients + (image * layout.points + point) * depth * filters, filters, STRIP)
+                total = Matrix(point_sums + (image * layout.points + point) * depth * filters, filters, STRIP)
                 multiply(depth, count, filters, band, right, total, top + left > 0)

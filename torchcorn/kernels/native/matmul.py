@@ -3,6 +3,7 @@
 A block of the product, ROWS by STRIP, stays in registers while the depth runs: each step loads one row of a strip of
 the right matrix and multiplies it by one broadcast element from each row of the left. So the left matrix may have any
 strides, and the other two are made of strips: STRIP columns that lie side by side in memory.
+Columns beyond the last whole strip are taken a vector at a time.
 """
 
 from typing import NamedTuple
@@ -19,12 +20,16 @@ from torchcorn.kernels.native.simd import (
     Floats,
     emit_cases,
     emit_load,
+    emit_load_some,
     emit_multiply_add,
+    emit_prefetch,
     emit_splat,
     emit_step,
     emit_store,
+    emit_store_some,
     instruction,
 )
+from torchcorn.kernels.native.spans import LINE
 
 ROWS = 6
 
@@ -39,8 +44,11 @@ class Matrix(NamedTuple):
 
 @helper
 def multiply(rows: int, depth: int, columns: int, left: Matrix, right: Matrix, product: Matrix, add: bool) -> None:
-    """`product = left @ right`, or `+=` with `add`. `columns` is a multiple of STRIP."""
-    for strip in range(columns // STRIP):
+    """`product = left @ right`, or `+=` with `add`."""
+    column = 0
+    while column < columns:
+        strip, lane = divmod(column, STRIP)
+        width = STRIP if lane == 0 and columns - column >= STRIP else min(LANES, columns - column)
         row = 0
         while row < rows:
             remaining = rows - row
@@ -48,33 +56,41 @@ def multiply(rows: int, depth: int, columns: int, left: Matrix, right: Matrix, p
             height = (remaining + 1) // 2 if ROWS < remaining < 2 * ROWS else min(ROWS, remaining)
             _multiply_block(
                 height,
+                width,
                 depth,
                 left.data + row * left.row_stride,
                 left.row_stride,
                 left.column_stride,
-                right.data + strip * right.column_stride,
+                right.data + (strip * right.column_stride + lane),
                 right.row_stride,
-                product.data + (row * product.row_stride + strip * product.column_stride),
+                product.data + (row * product.row_stride + strip * product.column_stride + lane),
                 product.row_stride,
                 add,
             )
             row += height
+        column += width
 
 
 @instruction(
     types.void,
-    *(types.intp, types.intp),
+    *(types.intp, types.intp, types.intp),
     *(Floats, types.intp, types.intp),
     *(Floats, types.intp),
     *(Floats, types.intp, types.boolean),
 )
-def _multiply_block(builder: ir.IRBuilder, height: ir.Value, *operands: ir.Value) -> None:
-    emit_cases(builder, height, range(ROWS, 0, -1), lambda rows: _emit_block(builder, rows, *operands))
+def _multiply_block(builder: ir.IRBuilder, height: ir.Value, width: ir.Value, *operands: ir.Value) -> None:
+    """`width` is STRIP, or at most LANES."""
+    with builder.if_else(builder.icmp_signed("==", width, width.type(STRIP))) as (whole, narrow):
+        with whole:
+            emit_cases(builder, height, range(ROWS, 0, -1), lambda rows: _emit_block(builder, rows, None, *operands))
+        with narrow:
+            emit_cases(builder, height, range(ROWS, 0, -1), lambda rows: _emit_block(builder, rows, width, *operands))
 
 
 def _emit_block(
     builder: ir.IRBuilder,
     height: int,
+    narrow_width: ir.Value | None,
     depth: ir.Value,
     left: ir.Value,
     left_row_stride: ir.Value,
@@ -85,29 +101,37 @@ def _emit_block(
     product_row_stride: ir.Value,
     add: ir.Value,
 ) -> None:
-    columns = range(0, STRIP, LANES)
+    def read(place: ir.Value) -> ir.Value:
+        return emit_load(builder, place) if narrow_width is None else emit_load_some(builder, place, narrow_width)
+
+    def place_of(row: int, column: int) -> ir.Value:
+        return emit_step(builder, emit_step(builder, product, row, product_row_stride), column)
+
+    columns = range(0, STRIP if narrow_width is None else LANES, LANES)
     sums = {
         (row, column): cgutils.alloca_once_value(builder, FLOAT_LANES(None))
         for row in range(height)
         for column in columns
     }
+    for row, column in sums:
+        if column % LINE == 0:
+            emit_prefetch(builder, place_of(row, column))
     with cgutils.for_range(builder, depth) as loop:
         left_column = emit_step(builder, left, loop.index, left_column_stride)
         right_row = emit_step(builder, right, loop.index, right_row_stride)
-        vectors = {column: emit_load(builder, emit_step(builder, right_row, column)) for column in columns}
+        vectors = {column: read(emit_step(builder, right_row, column)) for column in columns}
         for row in range(height):
             factor = emit_splat(builder, builder.load(emit_step(builder, left_column, row, left_row_stride)))
             for column, vector in vectors.items():
                 total = sums[row, column]
                 builder.store(emit_multiply_add(builder, factor, vector, builder.load(total)), total)
 
-    places = {
-        (row, column): emit_step(builder, emit_step(builder, product, row, product_row_stride), column)
-        for row, column in sums
-    }
     # Adding last, not first, keeps the rounding error of a long sum small.
     with builder.if_then(add):
         for key, total in sums.items():
-            builder.store(builder.fadd(builder.load(total), emit_load(builder, places[key])), total)
+            builder.store(builder.fadd(builder.load(total), read(place_of(*key))), total)
     for key, total in sums.items():
-        emit_store(builder, places[key], builder.load(total))
+        if narrow_width is None:
+            emit_store(builder, place_of(*key), builder.load(total))
+        else:
+            emit_store_some(builder, place_of(*key), builder.load(total), narrow_width)

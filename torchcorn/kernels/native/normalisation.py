@@ -1,72 +1,122 @@
-"""Batch normalisation and ReLU, in two passes over the pixels each way.
+"""Batch normalisation with the rest of a `Finish`, in two passes over the pixels each way.
 
-With c = x - mean, y = relu(c scale + shift). Let g be dy where y is positive, and zero elsewhere. Then
+Let c = x - mean, and let g be the gradient before the activation. Then
 
     dx = g scale + c slope + offset
 
-where `slope` and `offset` come from the sums of g and of g c. Sums are kept for each GROUP of pixels, and the caller
-adds them up. `terms` has one row of channels each for the mean, scale, shift, slope and offset.
+where `slope` and `offset` come from the sums of g and of g c, and are zero unless the statistics are the batch's own.
+Sums are kept for each GROUP of pixels and added up afterwards, so the number of threads does not change them.
 """
 
 from typing import NamedTuple
 
-from torchcorn.kernels.native.jit import Kernel, helper
-from torchcorn.kernels.native.simd import LANES, Floats, Vector, load, multiply_add, splat, store, where
+from torchcorn.kernels.native.finishing import (
+    MEAN,
+    PRECISION,
+    SCALE,
+    SHIFT,
+    VARIANCE,
+    Finish,
+    finish_pixels,
+    pass_gradient,
+)
+from torchcorn.kernels.native.jit import Kernel
+from torchcorn.kernels.native.simd import (
+    LANES,
+    Floats,
+    at_least,
+    is_given,
+    load,
+    load_some,
+    multiply_add,
+    splat,
+    sqrt,
+    store,
+    store_some,
+)
 from torchcorn.kernels.native.spans import fill
 
 GROUP = 128
-_MEAN, _SCALE, _SHIFT, _SLOPE, _OFFSET = range(5)
 
 
 class NormShape(NamedTuple):
     pixels: int
-    channels: int  # a multiple of LANES
-    relu: bool
+    channels: int
+    groups: int
+    padded: int  # the channels in whole vectors; the sums are [group][2][padded]
 
 
-@helper
-def _term(batch: NormShape, terms: Floats, row: int) -> Vector:
-    return load(terms + row * batch.channels)
-
-
-@helper
-def _normalise(batch: NormShape, terms: Floats, value: Vector, passed: Vector) -> tuple[Vector, Vector, Vector]:
-    """c and y; and `passed`, with zeros where ReLU cuts."""
-    centred = value - _term(batch, terms, _MEAN)
-    output = multiply_add(centred, _term(batch, terms, _SCALE), _term(batch, terms, _SHIFT))
-    if batch.relu:
-        zero = splat(0)
-        cut = output <= zero
-        return centred, where(cut, zero, output), where(cut, zero, passed)
-    return centred, output, passed
-
-
-@helper
-def _add_sums(batch: NormShape, sums: Floats, value: Vector, factor: Vector) -> None:
-    store(sums, load(sums) + value)
-    store(sums + batch.channels, multiply_add(value, factor, load(sums + batch.channels)))
+def norm_shape(pixels: int, channels: int) -> NormShape:
+    return NormShape(pixels, channels, -(-pixels // GROUP), -(-channels // LANES) * LANES)
 
 
 @Kernel
 def sum_moments(part: int, first: int, last: int, batch: NormShape, images: Floats, all_sums: Floats) -> None:
     """Sum d and d d for each group, where d is x less the group's first pixel: a large mean then costs no digits."""
-    channels = batch.channels
+    pixels, channels, _, padded = batch
     for group in range(first, last):
-        origin, sums = images + group * GROUP * channels, all_sums + group * 2 * channels
-        fill(sums, 2 * channels, 0.0)
-        for pixel in range(min(GROUP, batch.pixels - group * GROUP)):
+        origin, sums = images + group * GROUP * channels, all_sums + group * 2 * padded
+        fill(sums, 2 * padded, 0.0)
+        for pixel in range(min(GROUP, pixels - group * GROUP)):
             for lane in range(0, channels, LANES):
-                distance = load(origin + (pixel * channels + lane)) - load(origin + lane)
-                _add_sums(batch, sums + lane, distance, distance)
+                count, squares = channels - lane, sums + (padded + lane)
+                distance = load_some(origin + (pixel * channels + lane), count) - load_some(origin + lane, count)
+                store(sums + lane, load(sums + lane) + distance)
+                store(squares, multiply_add(distance, distance, load(squares)))
 
 
 @Kernel
-def forward(part: int, first: int, last: int, batch: NormShape, terms: Floats, images: Floats, output: Floats) -> None:
-    for pixel in range(first, last):
-        for lane in range(0, batch.channels, LANES):
-            at = pixel * batch.channels + lane
-            value = load(images + at)
-            store(output + at, _normalise(batch, terms + lane, value, value)[1])
+def make_terms(
+    part: int,
+    first: int,
+    last: int,
+    batch: NormShape,
+    images: Floats,
+    sums: Floats,
+    running_mean: Floats,
+    running_variance: Floats,
+    momentum: float,
+    epsilon: float,
+    weight: Floats,
+    bias: Floats,
+    terms: Floats,
+) -> None:
+    """From the sums if they are given, and then the running statistics move; otherwise from the running statistics."""
+    pixels, channels, groups, padded = batch
+    for lane in range(first * LANES, last * LANES, LANES):
+        count, mean, variance = channels - lane, splat(0), splat(0)
+        if is_given(running_mean):
+            mean, variance = load_some(running_mean + lane, count), load_some(running_variance + lane, count)
+        if is_given(sums):
+            earlier_mean, earlier_variance = mean, variance
+            # Sums are moved from each group's origin to a centre: first the batch's first pixel, then the mean.
+            mean = load_some(images + lane, count)
+            for _ in range(2):
+                total, squares = splat(0), splat(0)
+                for group in range(groups):
+                    shift = load_some(images + (group * GROUP * channels + lane), count) - mean
+                    own = load(sums + (group * 2 * padded + lane))
+                    moved = multiply_add(splat(min(GROUP, pixels - group * GROUP)), shift, own)
+                    total = total + moved
+                    squares = squares + multiply_add(shift, own + moved, load(sums + ((group * 2 + 1) * padded + lane)))
+                mean, variance = mean + total / splat(pixels), at_least(squares / splat(pixels), splat(0))
+            if is_given(running_mean):
+                keep, unbiased = splat(1 - momentum), variance * splat(pixels / (pixels - 1))
+                store_some(running_mean + lane, earlier_mean * keep + mean * splat(momentum), count)
+                store_some(running_variance + lane, earlier_variance * keep + unbiased * splat(momentum), count)
+        precision = splat(1) / sqrt(variance + splat(epsilon))
+        scale = precision * load_some(weight + lane, count) if is_given(weight) else precision
+        shift = load_some(bias + lane, count) if is_given(bias) else splat(0)
+        store_some(terms + (MEAN * channels + lane), mean, count)
+        store_some(terms + (SCALE * channels + lane), scale, count)
+        store_some(terms + (SHIFT * channels + lane), shift, count)
+        store_some(terms + (PRECISION * channels + lane), precision, count)
+        store_some(terms + (VARIANCE * channels + lane), variance, count)
+
+
+@Kernel
+def forward(part: int, first: int, last: int, channels: int, finish: Finish, images: Floats, output: Floats) -> None:
+    finish_pixels(finish, images, output, channels, (first, last), (0, channels))
 
 
 @Kernel
@@ -75,30 +125,76 @@ def sum_gradients(
     first: int,
     last: int,
     batch: NormShape,
+    activation: int,
     terms: Floats,
     images: Floats,
+    output: Floats,
     gradient: Floats,
+    passed: Floats,
     all_sums: Floats,
 ) -> None:
-    """Sum g and g c for each group."""
-    channels = batch.channels
+    """Sum g and g c for each group, and with an activation write g to `passed`. ReLU may be told by its `output`."""
+    pixels, channels, _, padded = batch
     for group in range(first, last):
-        sums = all_sums + group * 2 * channels
-        fill(sums, 2 * channels, 0.0)
-        for pixel in range(group * GROUP, min((group + 1) * GROUP, batch.pixels)):
+        sums = all_sums + group * 2 * padded
+        fill(sums, 2 * padded, 0.0)
+        for pixel in range(group * GROUP, min((group + 1) * GROUP, pixels)):
             for lane in range(0, channels, LANES):
-                at = pixel * channels + lane
-                centred, _, passed = _normalise(batch, terms + lane, load(images + at), load(gradient + at))
-                _add_sums(batch, sums + lane, passed, centred)
+                at, count, moments = pixel * channels + lane, channels - lane, sums + (padded + lane)
+                centred = load_some(images + at, count) - load_some(terms + (MEAN * channels + lane), count)
+                value = load_some(gradient + at, count)
+                if activation:
+                    if is_given(output):
+                        before = load_some(output + at, count)
+                    else:
+                        scale = load_some(terms + (SCALE * channels + lane), count)
+                        before = multiply_add(centred, scale, load_some(terms + (SHIFT * channels + lane), count))
+                    value = pass_gradient(activation, before, value)
+                    store_some(passed + at, value, count)
+                store(sums + lane, load(sums + lane) + value)
+                store(moments, multiply_add(value, centred, load(moments)))
 
 
 @Kernel
 def backward(
-    part: int, first: int, last: int, batch: NormShape, terms: Floats, images: Floats, gradient: Floats, result: Floats
+    part: int,
+    first: int,
+    last: int,
+    batch: NormShape,
+    of_batch: bool,
+    terms: Floats,
+    sums: Floats,
+    images: Floats,
+    passed: Floats,
+    scratch: Floats,
+    image_gradient: Floats,
+    weight_gradient: Floats,
+    bias_gradient: Floats,
 ) -> None:
-    for pixel in range(first, last):
-        for lane in range(0, batch.channels, LANES):
-            at, own = pixel * batch.channels + lane, terms + lane
-            centred, _, passed = _normalise(batch, own, load(images + at), load(gradient + at))
-            correction = multiply_add(centred, _term(batch, own, _SLOPE), _term(batch, own, _OFFSET))
-            store(result + at, multiply_add(passed, _term(batch, own, _SCALE), correction))
+    """Each thread adds up the sums for itself, in `scratch`: [part][2][padded]."""
+    pixels, channels, groups, padded = batch
+    offsets = scratch + part * 2 * padded
+    slopes = offsets + padded
+    fill(offsets, 2 * padded, 0.0)
+    for group in range(groups):
+        for at in range(0, 2 * padded, LANES):
+            store(offsets + at, load(offsets + at) + load(sums + (group * 2 * padded + at)))
+    for lane in range(0, channels, LANES):
+        count = channels - lane
+        precision = load_some(terms + (PRECISION * channels + lane), count)
+        total, moment = load(offsets + lane), load(slopes + lane) * precision
+        if part == 0:
+            store_some(bias_gradient + lane, total, count)
+            store_some(weight_gradient + lane, moment, count)
+        factor = load_some(terms + (SCALE * channels + lane), count) / splat(-pixels)
+        store(offsets + lane, total * factor)
+        store(slopes + lane, moment * precision * factor)
+
+    for pixel in range(last - 1, first - 1, -1):  # The last pixels are still in cache.
+        for lane in range(0, channels, LANES):
+            at, count, correction = pixel * channels + lane, channels - lane, splat(0)
+            if of_batch:
+                centred = load_some(images + at, count) - load_some(terms + (MEAN * channels + lane), count)
+                correction = multiply_add(centred, load(slopes + lane), load(offsets + lane))
+            scale = load_some(terms + (SCALE * channels + lane), count)
+            store_some(image_gradient + at, multiply_add(load_some(passed + at, count), scale, correction), count)

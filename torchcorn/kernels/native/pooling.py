@@ -1,14 +1,16 @@
-"""Max-pooling of any window. As in `epilogue`, one byte names each window's winner, in reading order."""
+"""Max-pooling of any window. As in `epilogue`, one byte names each window's winner, in reading order.
 
-from typing import NamedTuple
+Channels are a multiple of LANES.
+"""
 
 import numpy as np
 
-from torchcorn.kernels.native.jit import Kernel, helper
+from torchcorn.kernels.native.jit import Kernel
 from torchcorn.kernels.native.simd import (
     LANES,
     Bytes,
     Floats,
+    are_given,
     beats,
     load,
     load_bytes,
@@ -17,67 +19,54 @@ from torchcorn.kernels.native.simd import (
     store_bytes,
     where,
 )
+from torchcorn.kernels.native.sliding import ConvShape, window_at
 from torchcorn.kernels.native.spans import fill
 
 
-class PoolShape(NamedTuple):
-    height: int
-    width: int
-    channels: int  # a multiple of LANES
-    size: int
-    stride: int
-    top: int  # padding
-    left: int
-    out_height: int
-    out_width: int
-
-
-@helper
-def _window(shape: PoolShape, index: int, padding: int, length: int) -> tuple[int, int, int]:
-    """Along one axis: where a window starts, and the range of its places that lie in the image."""
-    start = index * shape.stride - padding
-    return start, max(0, -start), min(shape.size, length - start)
-
-
 @Kernel
-def forward(part: int, first: int, last: int, shape: PoolShape, images: Floats, output: Floats, winners: Bytes) -> None:
-    channels = shape.channels
-    for image in range(first, last):
-        for out_row in range(shape.out_height):
-            y, first_row, last_row = _window(shape, out_row, shape.top, shape.height)
-            for out_column in range(shape.out_width):
-                x, first_column, last_column = _window(shape, out_column, shape.left, shape.width)
-                corner = images + ((image * shape.height + y) * shape.width + x) * channels
-                at = ((image * shape.out_height + out_row) * shape.out_width + out_column) * channels
-                for lane in range(0, channels, LANES):
-                    best, winner = splat(-np.inf), splat(first_row * shape.size + first_column)
-                    for row in range(first_row, last_row):
-                        for column in range(first_column, last_column):
-                            candidate = load(corner + ((row * shape.width + column) * channels + lane))
-                            wins = beats(candidate, best)
-                            best = where(wins, candidate, best)
-                            winner = where(wins, splat(row * shape.size + column), winner)
-                    store(output + (at + lane), best)
+def forward(part: int, first: int, last: int, shape: ConvShape, images: Floats, output: Floats, winners: Bytes) -> None:
+    """By rows of the output. `winners` may be None."""
+    channels, size = shape.channels, shape.size_x
+    for out_row in range(first, last):
+        image, y = divmod(out_row, shape.rows)
+        y, first_row, last_row = window_at(y, shape.stride_y, shape.top, shape.size_y, shape.height)
+        for out_column in range(shape.columns):
+            x, first_column, last_column = window_at(out_column, shape.stride_x, shape.left, size, shape.width)
+            corner = images + ((image * shape.height + y) * shape.width + x) * channels
+            at = (out_row * shape.columns + out_column) * channels
+            for lane in range(0, channels, LANES):
+                best, winner = splat(-np.inf), splat(first_row * size + first_column)
+                for row in range(first_row, last_row):
+                    place = splat(row * size + first_column)
+                    for column in range(first_column, last_column):
+                        candidate = load(corner + ((row * shape.width + column) * channels + lane))
+                        wins = beats(candidate, best)
+                        best, winner, place = where(wins, candidate, best), where(wins, place, winner), place + splat(1)
+                store(output + (at + lane), best)
+                if are_given(winners):
                     store_bytes(winners + (at + lane), winner)
 
 
 @Kernel
 def backward(
-    part: int, first: int, last: int, shape: PoolShape, gradient: Floats, winners: Bytes, image_gradient: Floats
+    part: int, first: int, last: int, shape: ConvShape, gradient: Floats, winners: Bytes, image_gradient: Floats
 ) -> None:
-    channels, zero = shape.channels, splat(0)
+    """By images."""
+    channels, size, zero = shape.channels, shape.size_x, splat(0)
     image_size = shape.height * shape.width * channels
     for image in range(first, last):
         fill(image_gradient + image * image_size, image_size, 0.0)
-        for out_row in range(shape.out_height):
-            y, first_row, last_row = _window(shape, out_row, shape.top, shape.height)
-            for out_column in range(shape.out_width):
-                x, first_column, last_column = _window(shape, out_column, shape.left, shape.width)
+        for out_row in range(shape.rows):
+            y, first_row, last_row = window_at(out_row, shape.stride_y, shape.top, shape.size_y, shape.height)
+            for out_column in range(shape.columns):
+                x, first_column, last_column = window_at(out_column, shape.stride_x, shape.left, size, shape.width)
                 corner = image_gradient + ((image * shape.height + y) * shape.width + x) * channels
-                at = ((image * shape.out_height + out_row) * shape.out_width + out_column) * channels
+                at = ((image * shape.rows + out_row) * shape.columns + out_column) * channels
                 for lane in range(0, channels, LANES):
                     value, winner = load(gradient + (at + lane)), load_bytes(winners + (at + lane))
                     for row in range(first_row, last_row):
+                        place = splat(row * size + first_column)
                         for column in range(first_column, last_column):
                             target = corner + ((row * shape.width + column) * channels + lane)
-                            store(target, load(target) + where(winner == splat(row * shape.size + column), value, zero))
+                            store(target, load(target) + where(winner == place, value, zero))
+                            place = place + splat(1)

@@ -11,6 +11,11 @@ class Blocking(NamedTuple):
     lanes: int
     strip: int
 
+    @property
+    def has_masks(self) -> bool:
+        """Whether part of a vector is read or written as fast as a whole one."""
+        return self == AVX512
+
 
 AVX512 = Blocking(lanes=16, strip=32)  # 12 of 32 registers; a wider strip would pad 32 filters to 64
 AVX2 = Blocking(lanes=8, strip=16)  # 12 of 16

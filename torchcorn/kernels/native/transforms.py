@@ -23,9 +23,7 @@ from torchcorn.kernels.native.simd import (
     emit_store,
     instruction,
 )
-from torchcorn.kernels.winograd_matrices import SIZES, TILE, matrices
-
-MOST_POINTS = (TILE + max(SIZES) - 1) ** 2
+from torchcorn.kernels.winograd_matrices import SIZES, matrices
 
 
 def _emit_sum(builder: ir.IRBuilder, factors: np.ndarray, vectors: Sequence[ir.Value]) -> ir.Value:
@@ -137,9 +135,3 @@ tile_from_points = _transform("tile", to_points=False)
 patch_column_to_points = _transform("patch", to_points=True, square=False)
 tile_column_to_points = _transform("tile", to_points=True, square=False)
 tile_column_from_points = _transform("tile", to_points=False, square=False)
-
-
-@instruction(Table)
-def new_patch(builder: ir.IRBuilder) -> ir.Value:
-    """Room on the stack for the addresses of a patch's pixels."""
-    return cgutils.alloca_once(builder, ir.FloatType().as_pointer(), size=MOST_POINTS)

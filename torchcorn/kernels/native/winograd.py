@@ -2,10 +2,12 @@
 
     forward            sums[point]    = patches[point]  @ filters[point]     tiles x channels x filters
     input gradient     patches[point] = sums[point]     @ filters[point]'    tiles x filters x channels
-    weight gradient    filters[point] += patches[point]' @ sums[point]       channels x tiles x filters
+    weight gradient    filters[point]' += sums[point]'  @ patches[point]     filters x tiles x channels
 
 Tiles are numbered through the whole batch and taken a chunk at a time, so small images fill the matrices as well as
-large ones. Channels and filters are multiples of STRIP.
+large ones. A product's columns are taken a group at a time, and its depth in blocks. In a narrow layer there is one of
+each, the filters' points stay in cache from chunk to chunk, and threads share the tiles. In a wide layer, threads share
+the groups. Channels and filters are multiples of LANES.
 """
 
 from typing import NamedTuple
@@ -13,160 +15,159 @@ from typing import NamedTuple
 import torch
 
 from torchcorn.kernels import memory
-from torchcorn.kernels.native.epilogue import Block, ConvShape, finish_block, spread_gradient
-from torchcorn.kernels.native.jit import Kernel, helper
-from torchcorn.kernels.native.matmul import Matrix, multiply
-from torchcorn.kernels.native.simd import LANES, STRIP, Bytes, Floats, Table, load, prefetch, store
-from torchcorn.kernels.native.spans import LINE, fill, odd_lines
-from torchcorn.kernels.native.transforms import (
-    TILE,
-    add_patch_from_points,
-    filter_from_points,
-    filter_to_points,
-    new_patch,
-    patch_to_points,
-    tile_from_points,
-    tile_to_points,
+from torchcorn.kernels.native.epilogue import Block, Epilogue, finish_block, spread_gradient
+from torchcorn.kernels.native.filter_points import (
+    TAPS_SIZE,
+    Points,
+    Weight,
+    restore_by_filter,
+    transform_by_channel,
+    transform_by_filter,
 )
+from torchcorn.kernels.native.finishing import Finish
+from torchcorn.kernels.native.jit import Kernel, helper
+from torchcorn.kernels.native.matmul import ROWS, Matrix, multiply
+from torchcorn.kernels.native.simd import LANES, STRIP, Floats, Table, is_given, new_table, prefetch
+from torchcorn.kernels.native.sliding import ConvShape
+from torchcorn.kernels.native.spans import fill, odd_lines
+from torchcorn.kernels.native.transforms import add_patch_from_points, patch_to_points, tile_from_points, tile_to_points
 from torchcorn.kernels.threads import count_parts
+from torchcorn.kernels.winograd_matrices import TILE
 
-_CHUNK = 72  # tiles
+_NARROW_POINTS = 3 << 18  # floats
+_NARROW_CHUNK = 72  # tiles
+_WIDE_CHUNK = 144
+_WIDE_GROUP = 32
+_WIDE_BLOCK = 128
 
 
 class Layout(NamedTuple):
-    """The tiles of an image, and one thread's scratch space: patches, sums, one tile, one pixel outside the image."""
+    """How the work is cut up, and where things lie in one thread's scratch space.
+
+    `given` holds the points of a chunk's tiles on the side that the pass starts from, and `made` those of one group on
+    the other side. `patches` is for the weight's gradient, whose sums are `totals`.
+    """
 
     tile_rows: int
     tile_columns: int
     points: int
-    patch_tile_stride: int
-    patch_point_stride: int
-    sum_tile_stride: int
-    sum_point_stride: int
-    sums_at: int
+    shares: int  # of the tiles; a thread has one of these, and one of the `bands` of groups
+    bands: int
+    chunk: int
+    group: int
+    block: int
+    is_narrow: bool
+    given_tile_stride: int
+    given_point_stride: int
+    made_tile_stride: int
+    made_point_stride: int
+    filter_stride: int
+    made_at: int
+    patches_at: int
+    filters_at: int
+    totals_at: int
+    taps_at: int
     tile_at: int
     outside_at: int
     scratch_size: int
 
 
-def _plan(shape: ConvShape) -> Layout:
-    points = (TILE + shape.size - 1) ** 2
-    patch_tile, sum_tile = odd_lines(shape.channels), odd_lines(shape.filters)
-    patch_point, sum_point = odd_lines(_CHUNK * patch_tile), odd_lines(_CHUNK * sum_tile)
-    sums_at = points * patch_point
-    tile_at = sums_at + points * sum_point
-    outside_at = tile_at + TILE * TILE * shape.filters
-    tiles = -(-shape.rows // TILE), -(-shape.columns // TILE)
-    strides = patch_tile, patch_point, sum_tile, sum_point
-    return Layout(*tiles, points, *strides, sums_at, tile_at, outside_at, outside_at + 2 * patch_tile)
+def _plan(shape: ConvShape, is_backward: bool) -> Layout:
+    depth, columns = (shape.filters, shape.channels) if is_backward else (shape.channels, shape.filters)
+    points, sides = (TILE + shape.size_y - 1) ** 2, (-(-shape.rows // TILE), -(-shape.columns // TILE))
+    tiles, threads = shape.images * sides[0] * sides[1], torch.get_num_threads()
+    is_narrow = points * depth * columns <= _NARROW_POINTS
+    chunk, group, block = (_NARROW_CHUNK, columns, depth) if is_narrow else (_WIDE_CHUNK, _WIDE_GROUP, _WIDE_BLOCK)
+    bands = max(count for count in range(1, count_parts(-(-columns // group)) + 1) if threads % count == 0)
+    # Patches overlap, so in the backward pass a share is whole images.
+    shares = min(threads // bands, shape.images if is_backward else tiles)
+    chunks = -(-tiles // (shares * chunk))
+    chunk = -(-tiles // (shares * chunks * ROWS)) * ROWS
+
+    given_tile, made_tile = odd_lines(depth), odd_lines(group)
+    given_point, made_point = odd_lines(chunk * given_tile), odd_lines(chunk * made_tile)
+    filter_stride = odd_lines(block * -(-group // STRIP) * STRIP)
+    made_at = points * given_point
+    # With one block, a point's patches are done with just as their gradient is made.
+    patches_at = made_at + points * made_point * (is_backward and not is_narrow)
+    filters_at = patches_at + points * made_point
+    totals_at = filters_at + points * filter_stride
+    taps_at = totals_at + points * filter_stride * is_backward
+    tile_at = taps_at + TAPS_SIZE
+    outside_at = tile_at + TILE * TILE * odd_lines(shape.filters)
+    cuts = shares, bands, chunk, group, block, is_narrow
+    strides = given_tile, given_point, made_tile, made_point, filter_stride
+    places = made_at, patches_at, filters_at, totals_at, taps_at, tile_at, outside_at
+    return Layout(*sides, points, *cuts, *strides, *places, outside_at + odd_lines(shape.channels))
+
+
+def _as_stored(weight: torch.Tensor) -> Weight:
+    is_last = weight.is_contiguous(memory_format=torch.channels_last)
+    return Weight(weight if is_last else weight.contiguous(), *weight.shape[1:3], is_last)
 
 
 def forward(
     shape: ConvShape,
     images: torch.Tensor,
     weight: torch.Tensor,
-    bias: torch.Tensor,
+    epilogue: Epilogue,
+    finish: Finish,
     output: torch.Tensor,
-    winners: torch.Tensor,
 ) -> None:
-    layout = _plan(shape)
-    tiles = shape.images * layout.tile_rows * layout.tile_columns
-    parts = count_parts(tiles)
+    layout = _plan(shape, is_backward=False)
+    parts = layout.shares * layout.bands
     scratch = memory.empty(parts, layout.scratch_size)
-    _forward(parts, tiles, shape, layout, scratch, images, _filter_points(weight), bias, output, winners)
+    _forward(parts, parts, shape, layout, scratch, images, _as_stored(weight), epilogue, finish, output)
 
 
 def backward(
     shape: ConvShape,
     images: torch.Tensor,
     weight: torch.Tensor,
+    epilogue: Epilogue,
     gradient: torch.Tensor,
-    winners: torch.Tensor,
     for_images: bool,
     for_weight: bool,
-) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor]:
-    """The gradients of the images and the weight, where asked for, and of the bias."""
-    layout = _plan(shape)
-    parts = count_parts(shape.images)  # Patches overlap, so a thread takes whole images.
-    scratch = memory.empty(parts, layout.scratch_size)
-    transposed = _filter_points(weight.transpose(0, 1)) if for_images else memory.empty(0)
-    image_gradient = memory.empty_images(shape.images * for_images, shape.channels, shape.height, shape.width)
-    point_gradients = memory.empty(parts * for_weight, layout.points, _filter_stride(shape.channels, shape.filters))
-    bias_gradients = memory.empty(shape.images * layout.tile_rows, shape.filters)
-    operands = images, transposed, gradient, winners, image_gradient, point_gradients, bias_gradients
-    _backward(parts, shape.images, shape, layout, scratch, *operands, for_images, for_weight)
-    weight_gradient = _weight_gradient(shape, point_gradients) if for_weight else None
-    return image_gradient if for_images else None, weight_gradient, bias_gradients.sum(0)
-
-
-def _filter_stride(channels: int, filters: int) -> int:
-    return channels * filters + LINE
-
-
-def _filter_points(weight: torch.Tensor) -> torch.Tensor:
-    """OIHW weights as [point][strip of O][I][STRIP]."""
-    filters, channels, size, _ = weight.shape
-    taps = weight.unflatten(0, (-1, STRIP)).permute(3, 4, 0, 2, 1).contiguous()
-    points = memory.empty((TILE + size - 1) ** 2, _filter_stride(channels, filters))
-    vectors = channels * filters // LANES
-    _transform_filters(count_parts(vectors // 256), vectors, size, taps, channels * filters, points, points.stride(0))
-    return points
-
-
-def _weight_gradient(shape: ConvShape, points: torch.Tensor) -> torch.Tensor:
-    """Add up the threads' [point][strip of O][I][STRIP] sums, and bring them back to OIHW."""
-    taps = memory.empty(shape.size, shape.size, shape.filters // STRIP, shape.channels, STRIP)
-    vectors = shape.channels * shape.filters // LANES
-    operands = taps, taps.stride(1), points, points.stride(1), *points.shape[:2]
-    _restore_filters(count_parts(vectors // 256), vectors, shape.size, *operands)
-    return taps.permute(2, 4, 3, 0, 1).flatten(0, 1)
-
-
-@Kernel
-def _transform_filters(
-    part: int, first: int, last: int, size: int, taps: Floats, tap_stride: int, points: Floats, point_stride: int
-) -> None:
-    for at in range(first * LANES, last * LANES, LANES):
-        filter_to_points(size, taps + at, tap_stride, points + at, point_stride)
-
-
-@Kernel
-def _restore_filters(
-    part: int,
-    first: int,
-    last: int,
-    size: int,
-    taps: Floats,
-    tap_stride: int,
-    points: Floats,
-    point_stride: int,
-    copies: int,
-    point_count: int,
-) -> None:
-    for copy in range(1, copies):
-        for point in range(point_count):
-            total, other = points + point * point_stride, points + (copy * point_count + point) * point_stride
-            for at in range(first * LANES, last * LANES, LANES):
-                store(total + at, load(total + at) + load(other + at))
-    for at in range(first * LANES, last * LANES, LANES):
-        filter_from_points(size, taps + at, tap_stride, points + at, point_stride)
+) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]:
+    """The gradients of the images and the weight, where asked for, and of the bias, if there is one."""
+    layout, stored = _plan(shape, is_backward=True), _as_stored(weight)
+    parts = layout.shares * layout.bands
+    image_gradient = memory.empty_images(*images.shape) if for_images else None
+    weight_sums = memory.empty(layout.shares, weight.numel()) if for_weight else None
+    # One bias sum for each row of tiles: a single running sum would lose digits.
+    has_bias = epilogue.bias is not None
+    bias_sums = memory.empty(layout.bands, shape.images * layout.tile_rows, shape.filters) if has_bias else None
+    operands = images, stored, epilogue, gradient, image_gradient, weight_sums, bias_sums
+    _backward(parts, parts, shape, layout, memory.empty(parts, layout.scratch_size), *operands)
+    return (
+        image_gradient,
+        None if weight_sums is None else memory.total(weight_sums).as_strided(weight.shape, stored.data.stride()),
+        None if bias_sums is None else bias_sums[0].sum(0),
+    )
 
 
 @helper
-def _tile_block(layout: Layout, scratch: Floats, tile: int) -> Block:
+def _own_columns(layout: Layout, part: int, columns: int) -> tuple[int, int]:
+    band, groups = part % layout.bands, (columns + layout.group - 1) // layout.group
+    first, last = groups * band // layout.bands, groups * (band + 1) // layout.bands
+    return first * layout.group, min(last * layout.group, columns)
+
+
+@helper
+def _tile_block(layout: Layout, scratch: Floats, tile: int, first_filter: int, filters: int) -> Block:
     tile_row, column = divmod(tile, layout.tile_columns)
     image, row = divmod(tile_row, layout.tile_rows)
-    return Block(scratch + layout.tile_at, image, row * TILE, column * TILE, TILE, TILE)
+    return Block(scratch + layout.tile_at, image, row * TILE, column * TILE, TILE, TILE, first_filter, filters)
 
 
 @helper
 def _find_patch(shape: ConvShape, block: Block, images: Floats, outside: Floats, patch: Table) -> None:
     """List the addresses of the pixels that a tile depends on, with `outside` for those beyond the image."""
-    span = TILE + shape.size - 1
+    span = TILE + shape.size_y - 1
     for row in range(span):
-        y = block.top + row - shape.padding
+        y = block.top + row - shape.top
         for column in range(span):
-            x = block.left + column - shape.padding
+            x = block.left + column - shape.left
             pixel = images + ((block.image * shape.height + y) * shape.width + x) * shape.channels
             inside = (y >= 0) & (y < shape.height) & (x >= 0) & (x < shape.width)
             patch[row * span + column] = pixel if inside else outside
@@ -174,114 +175,166 @@ def _find_patch(shape: ConvShape, block: Block, images: Floats, outside: Floats,
 
 @helper
 def _transform_patches(
-    shape: ConvShape, layout: Layout, scratch: Floats, images: Floats, start: int, count: int
+    shape: ConvShape,
+    layout: Layout,
+    scratch: Floats,
+    images: Floats,
+    tiles: tuple[int, int],
+    lanes: tuple[int, int],
+    points: Matrix,
 ) -> None:
-    patch, zeros = new_patch(), scratch + layout.outside_at
-    span = TILE + shape.size - 1
+    """`tiles` and `lanes` are ranges. The rows of `points` are the tiles, and its columns the points."""
+    patch, zeros, span = new_table(), scratch + layout.outside_at, TILE + shape.size_y - 1
     fill(zeros, shape.channels, 0.0)
-    for index in range(count):
-        _find_patch(shape, _tile_block(layout, scratch, start + index), images, zeros, patch)
-        points = scratch + index * layout.patch_tile_stride
-        for lane in range(0, shape.channels, LANES):
+    for tile in range(tiles[0], tiles[1]):
+        _find_patch(shape, _tile_block(layout, scratch, tile, 0, 0), images, zeros, patch)
+        target = points.data + ((tile - tiles[0]) * points.row_stride - lanes[0])
+        for lane in range(lanes[0], lanes[1], LANES):
             # The lower right corner of the next patch is new to the cache, and the CPU does not foresee it.
             for row in range(span - TILE, span):
-                corner = patch[(row + 1) * span - TILE] + (TILE * shape.channels + TILE * lane)
-                for at in range(0, TILE * LANES, LINE):
-                    prefetch(corner + at)
-            patch_to_points(shape.size, patch, lane, points + lane, layout.patch_point_stride)
+                for column in range(TILE):
+                    prefetch(patch[(row + 1) * span - TILE] + ((TILE + column) * shape.channels + lane))
+            patch_to_points(shape.size_y, patch, lane, target + lane, points.column_stride)
 
 
 @Kernel
 def _forward(
     part: int,
-    first: int,
-    last: int,
+    _first: int,
+    _last: int,
     shape: ConvShape,
     layout: Layout,
     all_scratch: Floats,
     images: Floats,
-    filter_points: Floats,
-    bias: Floats,
+    weight: Weight,
+    epilogue: Epilogue,
+    finish: Finish,
     output: Floats,
-    winners: Bytes,
 ) -> None:
-    channels, filters = shape.channels, shape.filters
-    scratch = all_scratch + part * layout.scratch_size
-    sums = scratch + layout.sums_at
-    for start in range(first, last, _CHUNK):
-        count = min(_CHUNK, last - start)
-        _transform_patches(shape, layout, scratch, images, start, count)
-        for point in range(layout.points):
-            left = Matrix(scratch + point * layout.patch_point_stride, layout.patch_tile_stride, 1)
-            right = Matrix(filter_points + point * (channels * filters + LINE), STRIP, channels * STRIP)
-            product = Matrix(sums + point * layout.sum_point_stride, layout.sum_tile_stride, STRIP)
-            multiply(count, channels, filters, left, right, product, False)
-        for index in range(count):
-            block = _tile_block(layout, scratch, start + index)
-            points = sums + index * layout.sum_tile_stride
-            for lane in range(0, filters, LANES):
-                tile_from_points(shape.size, block.data + lane, filters, points + lane, layout.sum_point_stride)
-            finish_block(shape, block, bias, output, winners)
+    scratch, channels = all_scratch + part * layout.scratch_size, shape.channels
+    patches, sums, filters = scratch, scratch + layout.made_at, scratch + layout.filters_at
+    share, tiles = part // layout.bands, shape.images * layout.tile_rows * layout.tile_columns
+    first, last = tiles * share // layout.shares, tiles * (share + 1) // layout.shares
+    first_filter, last_filter = _own_columns(layout, part, shape.filters)
+    for start in range(first, last, layout.chunk):
+        count = min(layout.chunk, last - start)
+        all_patches = Matrix(patches, layout.given_tile_stride, layout.given_point_stride)
+        _transform_patches(shape, layout, scratch, images, (start, start + count), (0, channels), all_patches)
+        for filter in range(first_filter, last_filter, layout.group):
+            width = min(layout.group, last_filter - filter)
+            for channel in range(0, channels, layout.block):
+                depth = min(layout.block, channels - channel)
+                if start == first or not layout.is_narrow:
+                    points = Points(filters, layout.filter_stride, channel, depth, filter, width)
+                    transform_by_channel(weight, points, scratch + layout.taps_at)
+                for point in range(layout.points):
+                    left = Matrix(patches + (point * layout.given_point_stride + channel), layout.given_tile_stride, 1)
+                    right = Matrix(filters + point * layout.filter_stride, STRIP, depth * STRIP)
+                    product = Matrix(sums + point * layout.made_point_stride, layout.made_tile_stride, STRIP)
+                    multiply(count, depth, width, left, right, product, channel > 0)
+            for index in range(count):
+                block = _tile_block(layout, scratch, start + index, filter, width)
+                own = sums + index * layout.made_tile_stride
+                for lane in range(0, width, LANES):
+                    tile_from_points(shape.size_y, block.data + lane, width, own + lane, layout.made_point_stride)
+                finish_block(shape, epilogue, finish, block, images, output)
+
+
+@helper
+def _transform_gradient(
+    shape: ConvShape,
+    layout: Layout,
+    scratch: Floats,
+    epilogue: Epilogue,
+    gradient: Floats,
+    tiles: tuple[int, int],
+    bias_sums: Floats,
+) -> None:
+    filters = shape.filters
+    for tile in range(tiles[0], tiles[1]):
+        block = _tile_block(layout, scratch, tile, 0, filters)
+        row_sums = bias_sums + tile // layout.tile_columns * filters
+        if block.left == 0 and is_given(epilogue.bias):
+            fill(row_sums, filters, 0.0)
+        spread_gradient(shape, epilogue, block, gradient, row_sums)
+        points = scratch + (tile - tiles[0]) * layout.given_tile_stride
+        for lane in range(0, filters, LANES):
+            tile_to_points(shape.size_y, block.data + lane, filters, points + lane, layout.given_point_stride)
+
+
+@helper
+def _add_patches(
+    shape: ConvShape,
+    layout: Layout,
+    scratch: Floats,
+    image_gradient: Floats,
+    tiles: tuple[int, int],
+    lanes: tuple[int, int],
+) -> None:
+    patch, pixels = new_table(), shape.height * shape.width
+    for tile in range(tiles[0], tiles[1]):
+        block = _tile_block(layout, scratch, tile, 0, 0)
+        if block.top == 0 and block.left == 0:
+            for pixel in range(block.image * pixels, (block.image + 1) * pixels):
+                fill(image_gradient + (pixel * shape.channels + lanes[0]), lanes[1] - lanes[0], 0.0)
+        _find_patch(shape, block, image_gradient, scratch + layout.outside_at, patch)
+        points = scratch + (layout.made_at + (tile - tiles[0]) * layout.made_tile_stride - lanes[0])
+        for lane in range(lanes[0], lanes[1], LANES):
+            add_patch_from_points(shape.size_y, patch, lane, points + lane, layout.made_point_stride)
 
 
 @Kernel
 def _backward(
     part: int,
-    first: int,
-    last: int,
+    _first: int,
+    _last: int,
     shape: ConvShape,
     layout: Layout,
     all_scratch: Floats,
     images: Floats,
-    transposed_points: Floats,
+    weight: Weight,
+    epilogue: Epilogue,
     gradient: Floats,
-    winners: Bytes,
     image_gradient: Floats,
-    point_gradients: Floats,
-    bias_gradients: Floats,
-    for_images: bool,
-    for_weight: bool,
+    weight_sums: Floats,
+    all_bias_sums: Floats,
 ) -> None:
-    channels, filters = shape.channels, shape.filters
-    scratch = all_scratch + part * layout.scratch_size
-    sums, patch = scratch + layout.sums_at, new_patch()
-    filter_stride = channels * filters + LINE
-    tiles, image_size = layout.tile_rows * layout.tile_columns, shape.height * shape.width * channels
-    for start in range(first * tiles, last * tiles, _CHUNK):
-        count = min(_CHUNK, last * tiles - start)
-        for index in range(count):
-            block = _tile_block(layout, scratch, start + index)
-            # One bias sum for each row of tiles: a single running sum would lose digits.
-            bias_gradient = bias_gradients + (start + index) // layout.tile_columns * filters
-            if block.left == 0:
-                fill(bias_gradient, filters, 0.0)
-            spread_gradient(shape, block, gradient, winners, bias_gradient)
-            points = sums + index * layout.sum_tile_stride
-            for lane in range(0, filters, LANES):
-                tile_to_points(shape.size, block.data + lane, filters, points + lane, layout.sum_point_stride)
-        if for_weight:
-            _transform_patches(shape, layout, scratch, images, start, count)
-
-        for point in range(layout.points):
-            point_patches = scratch + point * layout.patch_point_stride
-            point_sums = sums + point * layout.sum_point_stride
-            if for_weight:
-                left = Matrix(point_patches, 1, layout.patch_tile_stride)
-                right = Matrix(point_sums, layout.sum_tile_stride, STRIP)
-                total = point_gradients + (part * layout.points + point) * filter_stride
-                product = Matrix(total, STRIP, channels * STRIP)
-                multiply(channels, count, filters, left, right, product, start > first * tiles)
-            if for_images:
-                left = Matrix(point_sums, layout.sum_tile_stride, 1)
-                right = Matrix(transposed_points + point * filter_stride, STRIP, filters * STRIP)
-                product = Matrix(point_patches, layout.patch_tile_stride, STRIP)
-                multiply(count, filters, channels, left, right, product, False)
-
-        for index in range(count if for_images else 0):
-            block = _tile_block(layout, scratch, start + index)
-            if block.top == 0 and block.left == 0:
-                fill(image_gradient + block.image * image_size, image_size, 0.0)
-            _find_patch(shape, block, image_gradient, scratch + layout.outside_at, patch)
-            points = scratch + index * layout.patch_tile_stride
-            for lane in range(0, channels, LANES):
-                add_patch_from_points(shape.size, patch, lane, points + lane, layout.patch_point_stride)
+    scratch, (share, band) = all_scratch + part * layout.scratch_size, divmod(part, layout.bands)
+    patches, made, taps = scratch + layout.patches_at, scratch + layout.made_at, scratch + layout.taps_at
+    filters, totals = scratch + layout.filters_at, scratch + layout.totals_at
+    tiles, weight_size = layout.tile_rows * layout.tile_columns, shape.filters * shape.channels * weight.size**2
+    first, last = shape.images * share // layout.shares * tiles, shape.images * (share + 1) // layout.shares * tiles
+    first_channel, last_channel = _own_columns(layout, part, shape.channels)
+    weight_gradient = Weight(weight_sums + share * weight_size, weight.channels, weight.size, weight.channels_last)
+    bias_sums = all_bias_sums + band * shape.images * layout.tile_rows * shape.filters
+    for start in range(first, last, layout.chunk):
+        count = min(layout.chunk, last - start)
+        chunk, is_later = (start, start + count), start > first
+        _transform_gradient(shape, layout, scratch, epilogue, gradient, chunk, bias_sums)
+        for channel in range(first_channel, last_channel, layout.group):
+            width = min(layout.group, last_channel - channel)
+            if is_given(weight_sums):
+                all_patches = Matrix(patches, layout.made_tile_stride, layout.made_point_stride)
+                _transform_patches(shape, layout, scratch, images, chunk, (channel, channel + width), all_patches)
+            for filter in range(0, shape.filters, layout.block):
+                depth = min(layout.block, shape.filters - filter)
+                if is_given(image_gradient) and not (is_later and layout.is_narrow):
+                    points = Points(filters, layout.filter_stride, filter, depth, channel, width)
+                    transform_by_filter(weight, points, taps)
+                for point in range(layout.points):
+                    sums, at = scratch + (point * layout.given_point_stride + filter), point * layout.made_point_stride
+                    if is_given(weight_sums):
+                        left = Matrix(sums, 1, layout.given_tile_stride)
+                        right = Matrix(patches + at, layout.made_tile_stride, STRIP)
+                        product = Matrix(totals + point * layout.filter_stride, STRIP, depth * STRIP)
+                        multiply(depth, count, width, left, right, product, is_later and layout.is_narrow)
+                    if is_given(image_gradient):
+                        left = Matrix(sums, layout.given_tile_stride, 1)
+                        right = Matrix(filters + point * layout.filter_stride, STRIP, depth * STRIP)
+                        product = Matrix(made + at, layout.made_tile_stride, STRIP)
+                        multiply(count, depth, width, left, right, product, filter > 0)
+                if is_given(weight_sums) and (start + count == last or not layout.is_narrow):
+                    points = Points(totals, layout.filter_stride, filter, depth, channel, width)
+                    restore_by_filter(weight_gradient, points, taps, is_later and not layout.is_narrow)
+            if is_given(image_gradient):
+                _add_patches(shape, layout, scratch, image_gradient, chunk, (channel, channel + width))
