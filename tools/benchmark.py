@@ -8,7 +8,7 @@ import click
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-BENCHMARKS = ["reading", "packing", "training", "prediction", "networks", "commands"]
+BENCHMARKS = ["reading", "packing", "training", "prediction", "networks", "exports", "commands"]
 
 
 class Benchmarks(click.Group):

@@ -18,7 +18,7 @@ def our_forward(model, folder, count, calls, kernels=None):
 
     predictor = torchcorn.load(model)
     if kernels:
-        predictor.network.kernels = kernels
+        predictor.network = torchcorn.accelerate(predictor.network, kernels)
     images = torch.from_numpy(np.load(folder / "arrays.npz")["images"][:count]).permute(0, 3, 1, 2)
     return torch.no_grad()(lambda: [predictor(images) for _ in range(calls)])
 
@@ -40,15 +40,10 @@ def command(data, rounds):
         prepare(Case(), data, folder)
         run = folder / "run"
         torchcorn.train("corn-tutorial", folder / "train.tfrecords", run, [*Case().overrides, "train.steps=1"])
-        exports = {suffix: torchcorn.export(run, folder / f"model{suffix}") for suffix in (".pt", ".onnx")}
         for count, calls in ((100, 1), (1, 10)):
             contenders = {
                 "torchcorn": partial(our_forward, run, folder, count, calls),
                 "TensorFlow": partial(tensorflow_forward, folder, count, calls),
                 "stock torch": partial(our_forward, run, folder, count, calls, "stock"),
-                **{
-                    f"our {suffix}": partial(our_forward, path, folder, count, calls)
-                    for suffix, path in exports.items()
-                },
             }
             show(f"batch {count}, {calls} calls a turn", race(contenders, rounds), count * calls, "images")
