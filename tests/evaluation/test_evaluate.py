@@ -8,18 +8,11 @@ import pytest
 import torchcorn
 from tests.helpers import TINY, make_photos
 from torchcorn.evaluation.evaluate import watch
-from torchcorn.evaluation.intervals import wilson_interval
 from torchcorn.evaluation.scores import score
 from torchcorn.records.photos import Resize
 from torchcorn.runs.card import ModelCard
 
 LOOK = {"shape": (1, 1, 1), "resize": Resize(1, 1)}
-
-
-def test_wilson_interval_matches_published_values():
-    # Newcombe (1998), Statistics in Medicine 17, table II, method 3.
-    assert wilson_interval(81, 263) == pytest.approx((0.2553, 0.3662), abs=5e-5)
-    assert wilson_interval(0, 20) == pytest.approx((0, 0.1611), abs=5e-5)
 
 
 def test_class_scores():

@@ -1,12 +1,17 @@
 import csv
 import io
 import json
+import os
 import shutil
 import sys
 
+import openpyxl
 import pytest
+from PIL import Image
+from torch import nn
 
 import torchcorn
+from tests.evaluation.making import noise, records, save, train
 from tests.helpers import TINY, make_photos
 
 
@@ -45,3 +50,48 @@ def test_names_stay_text_in_csv_and_the_terminal(cli, tmp_path):
     assert {row["class"] for row in csv.DictReader(io.StringIO(raw.decode("utf-8-sig")))} == {"'=1+1", "-5", names[2]}
     for command in (["predict", tmp_path / "run", photos], ["evaluate", tmp_path / "run", "--data", photos]):
         assert r"湿\x1b[2J[red]" in cli(*command).stdout
+
+
+def test_files_bytes_images_and_records_get_the_same_answers(colour_run, colour_photos, tmp_path):
+    files = sorted((colour_photos / "red").iterdir())[:3]
+    contents = [file.read_bytes() for file in files]
+    expected = [row["confidence"] for row in torchcorn.predict(colour_run, files)]
+    unlabelled = records(tmp_path / "set[1]" / "new.tfrecords", contents, [None] * 3)
+    for given in (contents, map(Image.open, files), unlabelled, f"{unlabelled.parent}/*.tfrecords"):
+        assert [row["confidence"] for row in torchcorn.predict(colour_run, given)] == pytest.approx(expected)
+    assert [row["file"] for row in torchcorn.predict(colour_run, contents[0])] == ["image 0"]
+    with pytest.raises(torchcorn.InputError, match="image 1: "):
+        torchcorn.predict(colour_run, [contents[0], b"no picture"])
+    with pytest.raises(torchcorn.InputError, match="not ndarray"):
+        torchcorn.predict(colour_run, noise(0))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux allows such names")
+def test_odd_names_stay_distinct_everywhere(cli, tmp_path):
+    folder = tmp_path / os.fsdecode(b"ma\xefs")
+    for split in ("train", "test"):
+        records(folder / f"{split}.tfrecords", [noise(f"{split}{number}") for number in range(4)], [0, 1] * 2)
+    train(folder, run := tmp_path / os.fsdecode(b"r\xfcn"))
+    page = torchcorn.report(run).read_text(encoding="utf-8")
+    assert "Confusion matrix" in page and r"r\udcfcn" in page
+    for name in (b"caf\xe9.png", b"caf\xe8.png", b"two\nlines.png", b"two\x01lines.png"):
+        save(tmp_path / "new" / os.fsdecode(name), noise(0))
+    command = ["predict", run, tmp_path / "new"]
+    listed = json.loads(cli(*command, "--json", "--out", tmp_path / "answers.xlsx").stdout)
+    table = csv.DictReader(io.StringIO(cli(*command, "--csv").stdout))
+    sheet = [{"file": row[0]} for row in openpyxl.load_workbook(tmp_path / "answers.xlsx").active.values][1:]
+    assert [len({row["file"] for row in rows}) for rows in (listed, table, sheet)] == [4, 4, 4]
+
+
+def test_a_users_module_is_asked_for_again(cli, colour_photos, tmp_path):
+    def network(outputs, shape):
+        return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, outputs))
+
+    (recipe := tmp_path / "recipe.toml").write_text("[data]\nsize = 8\n[schedule]\nsteps = 2\n")
+    test = torchcorn.train(recipe, colour_photos, run := tmp_path / "run", module=network)["test"]
+    assert torchcorn.evaluate(run, colour_photos, module=network)["loss"] == pytest.approx(test["loss"])
+    assert len(torchcorn.predict(run, colour_photos, module=network)) == 36
+    assert "Confusion matrix" in torchcorn.report(run, module=network).read_text(encoding="utf-8")
+    for command in (["predict", run, colour_photos], ["evaluate", run, "--data", colour_photos], ["report", run]):
+        assert "--module" in cli(*command, exit_code=2).stderr
+        assert "absent" in cli(*command, "--module", "absent:network", exit_code=2).stderr

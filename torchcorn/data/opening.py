@@ -55,10 +55,19 @@ def packed_name(source: DataSource, settings: Data, resize: Resize, also: object
     return hashlib.sha256(msgspec.msgpack.encode(parts)).hexdigest()[:PACKED_NAME_LENGTH]
 
 
+def check_takes_photos(resize: Resize) -> None:
+    if resize.channels not in (1, 3):
+        raise InputError(
+            f"The model takes {resize.channels} channels, and a photo is read as 1 or 3, without transparency. "
+            "Give records like those that it was trained on."
+        )
+
+
 @recipe_keys()
 def pack_photos(source: DataSource, folder: Path, settings: Data, resize: Resize, **options: Any) -> Path:
     """Pack into `folder`, unless that is done already. `options` are further keywords of `pack`."""
     if read_manifest(folder) is None:
+        check_takes_photos(resize)
         logger.info("Packing %s.", source)
         pack(
             Path(source),

@@ -13,13 +13,12 @@ from PIL import Image
 from torch import Tensor
 
 from torchcorn.data.dataset import TFRecordDataset
-from torchcorn.data.opening import open_for
+from torchcorn.data.opening import check_takes_photos, open_for
 from torchcorn.data.samples import batch_size_for, image_shape, record_name
 from torchcorn.errors import InputError
 from torchcorn.evaluation.held_out import later_settings
 from torchcorn.packing.folders import samples_in_sheets
 from torchcorn.packing.shots import samples_of
-from torchcorn.records.layouts.options import CHANNELS
 from torchcorn.records.photos import Resize, load_photos, photo_files
 from torchcorn.records.sources.locate import find_groups, holds_records
 from torchcorn.records.sources.naming import split_pattern
@@ -113,8 +112,8 @@ def open_inputs(given: Input | Iterable[Input], info: RunInfo, overrides: list[s
             names += map(str, found)
             photos += found
             folders += filter(Path.is_dir, paths)
-    if photos and card.shape[2] not in CHANNELS:
-        raise InputError(f"The model takes {card.shape[2]} channels, and a photo has 1 or 3. Give records instead.")
+    if photos:
+        check_takes_photos(card.resize)
     if overrides and not addresses and any("data.group" not in override for override in overrides):
         raise InputError("For photos, `predict` can set only data.group. The other keys describe records.")
     inputs: list[Photos | Records] = [Photos(names, photos, folders, card.resize)] if photos else []
