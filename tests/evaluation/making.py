@@ -35,15 +35,13 @@ def sample_photos(folder, values, shots=(1, 2, 3), salt=""):
     return folder
 
 
-def records(path, images, labels, **features):
-    path.parent.mkdir(parents=True, exist_ok=True)
+def records(path, images, labels):
     rows = [
-        {"img_raw": image if isinstance(image, bytes) else image.tobytes(), **features}
+        {"img_raw": image if isinstance(image, bytes) else image.tobytes()}
         | ({} if label is None else {"label": label})
         for image, label in zip(images, labels, strict=True)
     ]
-    write(path, map(example, rows))
-    return path
+    return write(path, list(map(example, rows)))
 
 
 def train(data, run, *overrides, **options):

@@ -39,7 +39,8 @@ def test_an_unlabelled_test_split_is_predicted_and_not_scored(tmp_path, unknown)
 
 
 @pytest.mark.parametrize(
-    ("labels", "keys"), [([20.0, 23.0], []), ([0.0, 1.0], []), ([20, 23], []), ([0, 7], ["data.numbered_classes=false"])]
+    ("labels", "keys"),
+    [([20.0, 23.0], []), ([0.0, 1.0], []), ([20, 23], []), ([0, 7], ["data.numbered_classes=false"])],
 )
 def test_whole_numbers_can_be_values(tmp_path, labels, keys):
     records(tmp_path / "data" / "train.tfrecords", IMAGES[:8], labels * 4)

@@ -78,7 +78,7 @@ def test_odd_names_stay_distinct_everywhere(cli, tmp_path):
         save(tmp_path / "new" / os.fsdecode(name), noise(0))
     command = ["predict", run, tmp_path / "new"]
     listed = json.loads(cli(*command, "--json", "--out", tmp_path / "answers.xlsx").stdout)
-    table = csv.DictReader(io.StringIO(cli(*command, "--csv").stdout))
+    table = csv.DictReader(io.StringIO(cli(*command, "--csv").stdout_bytes.decode("utf-8-sig")))
     sheet = [{"file": row[0]} for row in openpyxl.load_workbook(tmp_path / "answers.xlsx").active.values][1:]
     assert [len({row["file"] for row in rows}) for rows in (listed, table, sheet)] == [4, 4, 4]
 

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from torchcorn.data.dataset import TFRecordDataset
-from torchcorn.data.opening import SIZE_KEYS, recipe_resize
+from torchcorn.data.opening import recipe_resize, resize_changes
 from torchcorn.data.samples import image_shape, record_values, whole_labels
 from torchcorn.errors import InputError, some_of
 from torchcorn.packing.classes import looks_measured
@@ -45,15 +45,13 @@ def _resize_for(settings: Data, dataset: TFRecordDataset, typed: Collection[str]
     """Records of one size keep it, unless the user asks for another. A recipe's own size holds for encoded images."""
     if dataset.shape is None:
         return recipe_resize(settings)
-    own, asked = dataset.resize or Resize(*image_shape(dataset), settings.fit), recipe_resize(settings)
-    stated = {key for key in SIZE_KEYS if getattr(settings, key) != getattr(Data(), key)}
+    own = dataset.resize or Resize(*image_shape(dataset), settings.fit)
+    stated = {key for key in ("size", "channels", "fit") if getattr(settings, key) != getattr(Data(), key)}
     keys = {*typed, *(stated if dataset.layout.form == "encoded" and settings.shape is None else ())}
-    fields = {"size": ("height", "width"), "channels": ("channels",), "fit": ("fit",)}
-    changes = {key: {field: getattr(asked, field) for field in fields[key]} for key in SIZE_KEYS}
-    resize = replace(own, **{field: value for key in keys & set(SIZE_KEYS) for field, value in changes[key].items()})
+    resize = replace(own, **resize_changes(settings, keys))
     if dataset.manifest and resize.fit != own.fit:
         raise InputError(f"These records were packed with fit {own.fit}, so data.fit cannot change it. Pack again.")
-    for key in sorted(key for key in stated - keys if replace(own, **changes[key]) != own):
+    for key in sorted(key for key in stated - keys if replace(own, **resize_changes(settings, [key])) != own):
         logger.info("The records are read as they are, and not by the recipe's data.%s. --set would apply it.", key)
     return resize
 

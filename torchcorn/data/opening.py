@@ -23,6 +23,7 @@ from torchcorn.recipe.layers import pair
 from torchcorn.recipe.settings import Data
 from torchcorn.records.layouts.layout import Layout
 from torchcorn.records.layouts.manifest import read_manifest
+from torchcorn.records.layouts.options import CHANNELS
 from torchcorn.records.photos import Resize
 from torchcorn.records.sources.locate import Source
 from torchcorn.runs.card import ModelCard
@@ -33,7 +34,6 @@ logger = logging.getLogger(__name__)
 DataSource = str | os.PathLike[str]
 PACKED_NAME_LENGTH = 16
 LAYOUT_KEYS = ("image_key", "label_key", "shape", "dtype", "pixel_range", "channel_order")
-SIZE_KEYS = ("size", "channels", "fit")
 
 
 def recipe_resize(settings: Data) -> Resize:
@@ -46,6 +46,17 @@ def data_keys(overrides: Iterable[str]) -> set[str]:
     return {key.removeprefix("data.") for key in keys if key.startswith("data.")}
 
 
+def resize_changes(settings: Data, keys: Iterable[str]) -> dict[str, Any]:
+    """The fields of a Resize that these keys of [data] set."""
+    fields = {"size": ("height", "width"), "channels": ("channels",), "fit": ("fit",)}
+    return {field: getattr(recipe_resize(settings), field) for key in keys for field in fields.get(key, ())}
+
+
+def refuse_other_size(settings: Data, typed: Iterable[str], resize: Resize) -> None:
+    if keys := sorted(key for key in typed if replace(resize, **resize_changes(settings, [key])) != resize):
+        raise InputError(f"data.{keys[0]} is fixed once a model exists, and images are fitted to it. Leave it out.")
+
+
 def packed_name(source: DataSource, settings: Data, resize: Resize, also: object = None) -> str:
     """Changes whenever packing this source with these settings might give other records."""
     if settings.labels and not Path(settings.labels).is_file():
@@ -56,9 +67,9 @@ def packed_name(source: DataSource, settings: Data, resize: Resize, also: object
 
 
 def check_takes_photos(resize: Resize) -> None:
-    if resize.channels not in (1, 3):
+    if resize.channels not in CHANNELS:
         raise InputError(
-            f"The model takes {resize.channels} channels, and a photo is read as 1 or 3, without transparency. "
+            f"The model takes {resize.channels} channels, and a photo has 1, 3 or 4. "
             "Give records like those that it was trained on."
         )
 

@@ -31,7 +31,7 @@ _SKETCH_SIDE, _SKETCH_LENGTH, _SKETCH_SCALE = 8, 32, 200
 _NEAREST_RATIO = 0.45
 _CHANCE_SHARE = 0.02
 _ENOUGH_COPIES, _COPY_REACH = 5, 2.5
-_SAME_FILE_DISTANCE = 0.3  # Sketches have about length 1.
+_FARTHEST_COPY = 0.6  # Sketches have about length 1.
 
 
 @dataclass(frozen=True)
@@ -159,7 +159,7 @@ def _same_images(seen: Seen, marks: _Marks) -> np.ndarray:
     if len(files) and len(marks.files) and (suspects := ~found & np.isin(marks.files, files)).any():
         # A photo that was saved again, at another size or quality, still has its name.
         nearest, distance, _ = _nearest(_sketches(marks.samples.subset(suspects)), seen)
-        found[suspects] = (files[nearest] == marks.files[suspects]) & (distance < _SAME_FILE_DISTANCE)
+        found[suspects] = (files[nearest] == marks.files[suspects]) & (distance < _FARTHEST_COPY)
     return found
 
 
@@ -178,7 +178,7 @@ def _resized_copies(seen: Seen, samples: Samples) -> np.ndarray:
     if not len(samples):
         return np.zeros(0, bool)
     nearest, distance, next_distance = _nearest(_sketches(samples), seen)
-    copies = (distance < _NEAREST_RATIO * next_distance) & (distance < 2 * _SAME_FILE_DISTANCE)
+    copies = (distance < _NEAREST_RATIO * next_distance) & (distance < _FARTHEST_COPY)
     if len(np.unique(nearest[copies])) <= _CHANCE_SHARE * min(len(samples), MAX_SKETCHES):
         return np.zeros(len(samples), bool)
     if not seen.is_complete:

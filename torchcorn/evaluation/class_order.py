@@ -4,11 +4,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from torchcorn.data.samples import Samples
 from torchcorn.errors import InputError
+from torchcorn.runs.card import ModelCard
 
 _LEAST_FIT = 0.6  # Of the records whose class would change, the share that the other order must get right.
 _LEAST_GAIN = 3  # And how many times the share that the present order gets right.
 _LEAST_EVIDENCE = 3
+
+
+def check_matched_order(card: ModelCard, samples: Samples, verdicts: np.ndarray) -> None:
+    names = (card.classes, None) if card.named else (None, samples.dataset.classes)
+    refuse_other_order(verdicts["said"], verdicts["target"], *names)
 
 
 def better_order(guesses: np.ndarray, labels: np.ndarray, count: int) -> np.ndarray | None:

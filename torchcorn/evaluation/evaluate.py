@@ -11,7 +11,7 @@ import numpy as np
 
 from torchcorn.data.opening import DataSource
 from torchcorn.errors import InputError
-from torchcorn.evaluation.class_order import refuse_other_order
+from torchcorn.evaluation.class_order import check_matched_order
 from torchcorn.evaluation.held_out import Chosen, open_test_set
 from torchcorn.evaluation.scores import Scores, gives_one_answer, out_of_fold_verdicts, scores_from
 from torchcorn.evaluation.verdicts import model_verdicts
@@ -71,7 +71,7 @@ def watch(
                 seen = model.info.seen
                 chosen = stack.enter_context(open_test_set(data, model.info, Run(run), overrides, include_training))
             yield examine(model, chosen, weights)[0]
-            if model.step >= model.info.recipe.last_step and not _is_extended(Run(run), model.step):
+            if checkpoint.is_last and not _is_extended(Run(run), model.step):
                 return
 
 
@@ -84,8 +84,7 @@ def examine(model: OpenModel, chosen: Chosen, weights: str = "ema") -> tuple[Sco
         with progress("Evaluating", len(samples)) as advance:
             verdicts, scored = model_verdicts(model.predictor, samples, model.device, advance), chosen.scored
     if samples.matched_by_number:
-        names = (card.classes, None) if card.named else (None, samples.dataset.classes)
-        refuse_other_order(verdicts["said"], verdicts["target"], *names)
+        check_matched_order(card, samples, verdicts)
     if scored == "training":
         logger.warning("The model was trained on these images, so this is a training score.")
     if (answer := gives_one_answer(card, verdicts["said"])) is not None and np.ptp(samples.targets) > 0:

@@ -12,11 +12,11 @@ from msgspec.structs import replace
 from torchcorn.data.history import kept_pack, with_history
 from torchcorn.data.opening import (
     LAYOUT_KEYS,
-    SIZE_KEYS,
     DataSource,
     data_keys,
     open_for,
     packed_name,
+    refuse_other_size,
     scratch_pack,
     without_layout,
 )
@@ -84,8 +84,7 @@ def later_settings(info: RunInfo, data: DataSource, overrides: list[str]) -> Dat
         cleared += ["labels", *(key for key in columns if not has_sheet or str(getattr(recipe.data, key)).isdigit())]
         cleared += [] if has_sheet else ["decimal"]
     settings = load_recipe(replace(recipe, data=without_layout(recipe.data, cleared)), overrides).data
-    if changed := [key for key in SIZE_KEYS if getattr(settings, key) != getattr(recipe.data, key)]:
-        raise InputError(f"data.{changed[0]} is fixed when a model is trained. Images are fitted to the model.")
+    refuse_other_size(settings, data_keys(overrides), info.card.resize)
     return settings
 
 

@@ -26,6 +26,7 @@ from torchcorn.data.opening import (
     pack_photos,
     packed_name,
     recipe_resize,
+    refuse_other_size,
     scratch_pack,
     split_off_validation,
     without_layout,
@@ -33,6 +34,9 @@ from torchcorn.data.opening import (
 from torchcorn.data.recognition import announce_left_out, packing_test, recognise, remember
 from torchcorn.data.samples import Samples, samples_for
 from torchcorn.errors import InputError, some_of
+from torchcorn.evaluation.class_order import check_matched_order
+from torchcorn.evaluation.verdicts import model_verdicts
+from torchcorn.exporting.loading import load
 from torchcorn.packing.pack import same_photos
 from torchcorn.recipe.settings import Data, Recipe
 from torchcorn.records.layouts.options import NoLabels
@@ -46,6 +50,8 @@ from torchcorn.terminal import printable
 from torchcorn.training.team import ALONE, Team
 
 logger = logging.getLogger(__name__)
+
+_ORDER_IMAGES = 1000
 
 
 @dataclass(frozen=True)
@@ -77,6 +83,8 @@ def prepare_job(
     before, typed = saved.data if saved else None, data_keys(overrides)
     known_card = card or (saved.card if saved else None)
     resize = known_card.resize if known_card else recipe_resize(recipe.data)
+    if card and before is None:
+        refuse_other_size(recipe.data, typed, resize)
     may_fold = before.folds > 0 if before else known_card is None and folds_by_default(recipe)
     inherited = team.from_leader(lambda: _inherited(recipe, saved, Run(folder.parent), data))
     packed, stamp = team.from_leader(lambda: _packed(recipe, data, folder, resize, before, inherited, may_fold))
@@ -97,6 +105,8 @@ def prepare_job(
     else:
         card = card_for(recipe, dataset, typed, resize if saved else None)
     everything = _samples(card, dataset, settings, f"The training images in {data}")
+    if saved and before is None and everything.matched_by_number:
+        team.from_leader(lambda: _check_imported_order(folder.parent, everything))
     validation, test = (_other_split(card, source, split, settings) for split in ("validation", "test"))
     has_own_validation, has_test = validation is not None, test is not None
     folds = before.folds if before else fold_count(recipe, everything, may_fold and not (has_test or validation))
@@ -193,6 +203,11 @@ def _samples(card: ModelCard, dataset: TFRecordDataset, settings: Data, what: st
     if samples.dataset.shape != card.shape:
         raise InputError(f"{what} have shape {dataset.shape}, and the model {card.shape}.")
     return samples
+
+
+def _check_imported_order(run: Path, samples: Samples) -> None:
+    predictor, samples = load(run), samples.spread(_ORDER_IMAGES)
+    check_matched_order(predictor.card, samples, model_verdicts(predictor, samples))
 
 
 def _other_split(card: ModelCard, source: DataSource, split: str, settings: Data) -> Samples | None:
