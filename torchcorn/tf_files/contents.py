@@ -55,7 +55,7 @@ def content_of(path: Path) -> Content:
     for pattern, what in _FOREIGN.items():
         if re.match(pattern, head, re.DOTALL):
             raise InputError(f"{path} is {what}.")
-    raise InputError(f"{path} is not a TensorFlow checkpoint, SavedModel, frozen graph or Keras file.")
+    raise InputError(f"{path} is not a TensorFlow checkpoint, SavedModel, frozen graph or Keras file, or is cut short.")
 
 
 def first_bytes(path: Path) -> bytes:

@@ -105,6 +105,7 @@ def _named_newest(folder: Path) -> Path | None:
         name = PureWindowsPath(text_encoding.CUnescape(match[1]).decode()).name if match else ""
     except UnicodeError:
         return None
+    name = re.sub(r"-\?{5}-of-[0-9]{5}$", "", name)  # How a single-file checkpoint's shards are named together.
     return folder / name if name.isprintable() and name else None
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from torchcorn.errors import InputError
 from torchcorn.tf_files.messages import dimensions
 
 Tensors = dict[str, np.ndarray]
@@ -35,7 +36,7 @@ _OTHER = {STRING: "string", 8: "complex64", 11: "qint8", 12: "quint8", 13: "qint
 DTYPES = {number: np.dtype(code) for number, (_, code, _) in _NUMERIC.items()}
 
 
-class Damaged(ValueError):
+class Damaged(InputError):
     """What is wrong with a file, for a caller that knows which file it is."""
 
 
@@ -96,7 +97,10 @@ def joined(shape: tuple[int, ...], pieces: Sequence[tuple[Any, np.ndarray]], nam
         raise Damaged(f"the slices of {name} do not fill it")
     whole, filled = np.empty(shape, pieces[0][1].dtype), np.zeros(shape, bool)
     for piece, values in pieces:
-        place = (*(slice(span.start, span.start + span.length if span.length else None) for span in piece.extent), ...)
+        place: Any = (
+            *(slice(span.start, span.start + span.length if span.length else None) for span in piece.extent),
+            ...,
+        )
         if len(piece.extent) != len(shape) or whole[place].size != values.size or filled[place].any():
             raise Damaged(f"the slices of {name} do not fit it")
         whole[place], filled[place] = values.reshape(whole[place].shape), True

@@ -101,7 +101,7 @@ def _opened(source: Path | IO[bytes]) -> Iterator[Any]:
     try:
         with h5py.File(source, "r", locking=False if isinstance(source, Path) else None) as file:
             yield file
-    except (InputError, Damaged):
+    except InputError:
         raise
     except KeyError as error:
         raise Damaged(f"it lacks {error}, or only links to it") from error

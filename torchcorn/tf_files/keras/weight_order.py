@@ -58,7 +58,7 @@ def assign_by_path(model: KerasLayer, by_path: Mapping[str, np.ndarray | None], 
     for layer in model.layers or ():
         if not layer.is_operation and (is_keras3 or not _is_assigned(layer)):
             kinds[re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", layer.kind).lower()].append(layer)
-    names = {}
+    names: dict[KerasLayer, str] = {}
     for kind, layers in kinds.items():
         if is_keras3:
             names |= {layer: f"{kind}_{number}" if number else kind for number, layer in enumerate(layers)}
