@@ -119,7 +119,9 @@ def _respelled(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tupl
     if target is torch.ops.torchcorn.whole_lrn.default:
         target = stock_lrn
     elif target in _VIEWS:
-        target = aten.reshape.default
+        target, (first, *rest) = aten.reshape.default, args[1] or [None]
+        if isinstance(first, fx.Node) and all(isinstance(size, int) and size > 0 for size in rest):
+            args = (args[0], [-1, *rest])  # OpenCV 4 cannot read the size of a batch.
     elif target in (*CONVOLUTIONS, aten.linear.default, aten.max_pool2d.default):  # Rewrites read their arguments.
         omitted = target._schema.arguments[len(args) :]
         args, kwargs = (*args, *(kwargs.get(argument.name, argument.default_value) for argument in omitted)), {}

@@ -24,7 +24,7 @@ from torchcorn.model.resizing import FitImages
 from torchcorn.model.user_module import ModuleSource
 from torchcorn.runs.card import ModelCard, RunInfo
 from torchcorn.runs.checkpoint import Checkpoint
-from torchcorn.runs.folder import open_checkpoint, tensorflow_hint
+from torchcorn.runs.folder import open_checkpoint, run_of, tensorflow_hint
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +54,10 @@ class OpenModel:
 def load(
     model: str | os.PathLike[str], weights: str = "ema", device: str = "cpu", module: ModuleSource | None = None
 ) -> Predictor | ExportedPredictor:
-    """A run, checkpoint or export as an nn.Module from uint8 NCHW pixels to logits or values, with `classes`."""
+    """A run, checkpoint or export as an nn.Module from uint8 NCHW pixels to logits or values, with `classes`.
+
+    A run of your own module needs that `module` again. An export holds its own network, and does not use it.
+    """
     return open_model(model, weights, device, module).predictor
 
 
@@ -68,8 +71,11 @@ def open_model(
             raise InputError(f"{path} is an export, and holds only the averaged weights. Give its run instead.")
         return model
     checkpoint = open_checkpoint(path)
-    if path.is_dir() and checkpoint.info.data and checkpoint.step < checkpoint.info.recipe.last_step:
-        logger.info("%s is unfinished, at step %d of %d.", path, checkpoint.step, checkpoint.info.recipe.last_step)
+    if path.is_dir() and checkpoint.info.data:
+        recipe = checkpoint.info.recipe
+        newest = (recipe.train.patience is not None and run_of(path).newest()) or checkpoint
+        if not newest.is_last:
+            logger.info("%s is unfinished, at step %d of %d.", path, newest.step, recipe.last_step)
     return model_from(checkpoint, weights, device, module)
 
 

@@ -8,10 +8,11 @@ from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from torchcorn.exporting.capture import CONVOLUTIONS, add_constant, as_module, aten, constant
-from torchcorn.kernels.winograd_matrices import SIZES, TILE, matrices
+from torchcorn.kernels.winograd_matrices import SIZES, matrices
 
 _CACHE_BYTES = 4 << 20  # For the largest tensor of a piece of the batch.
 _USES_OF_A_WEIGHT = 600  # Every call reads and rearranges its weights, which takes this many multiplies to earn.
+_TILE = 8  # Along one axis, the rounding error stays near that of the kernels' tiles of 4x4.
 _WINOGRAD_GAIN = 80  # Multiplies that must be saved for each value that is transformed.
 
 
@@ -56,7 +57,7 @@ class RowWinograd(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None, padding: list[int]) -> None:
         super().__init__()
         tile, transform, patch = (
-            torch.from_numpy(matrices(weight.shape[2])[name]) for name in ("tile", "filter", "patch")
+            torch.from_numpy(matrices(weight.shape[2], _TILE)[name]) for name in ("tile", "filter", "patch")
         )
         filters = torch.einsum("ph,oihw->powi", transform, weight.double()).float().contiguous()
         self.register_buffer("weight", weight)
@@ -135,6 +136,6 @@ def _winograd_pays(convolution: fx.Node) -> bool:
     filters, channels, size, width = weight.shape
     if weight.dtype != torch.float32 or size not in SIZES or width != size or len(shape) != 4:
         return False
-    transformed = math.ceil(shape[2] / TILE) * (TILE + size - 1)
+    transformed = math.ceil(shape[2] / _TILE) * (_TILE + size - 1)
     saved = (shape[2] * size - transformed) * size * channels * filters
     return saved >= _WINOGRAD_GAIN * transformed * (channels + filters) and shape[2] * shape[3] >= _USES_OF_A_WEIGHT

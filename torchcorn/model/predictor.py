@@ -7,7 +7,6 @@ from torchcorn.kernels.accelerate import accelerate
 from torchcorn.model.pixels import centre_crop, to_range
 from torchcorn.model.resizing import FitImages
 from torchcorn.model.user_module import ModuleSource, trained_network
-from torchcorn.recipe.files import load_recipe
 from torchcorn.recipe.layer_rules import pair
 from torchcorn.runs.card import RunInfo
 from torchcorn.runs.checkpoint import Checkpoint
@@ -24,9 +23,6 @@ class Predictor(nn.Module):
 
     def __init__(self, network: nn.Module, info: RunInfo) -> None:
         super().__init__()
-        self.is_raw = not isinstance(info, RunInfo)
-        if self.is_raw:
-            info = RunInfo(recipe=load_recipe("corn"), card=info)
         card, settings = info.card, info.recipe.input
         self.fit: nn.Module = FitImages(card.shape, card.resize.fit, card.resize.filter)
         self.network = network
@@ -41,11 +37,8 @@ class Predictor(nn.Module):
         pixels = self.fit(images)
         if self.crop[0] > 0:
             pixels = centre_crop(pixels, self.crop[0], self.crop[1])
-        outputs = self.network(
-            pixels
-            if self.is_raw
-            else to_range(pixels, self.span[0], self.span[1], self.standardised, self.weight_like.dtype)
-        )
+        x = to_range(pixels, self.span[0], self.span[1], self.standardised, self.weight_like.dtype)
+        outputs = self.network(x)
         if not self.is_regression:
             return outputs
         return (outputs[:, 0] if self.value_count == 1 else outputs) * self.value_std + self.value_mean

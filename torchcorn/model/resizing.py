@@ -47,7 +47,7 @@ class FitImages(nn.Module):
         return rows - height > max(0, 2 * (columns - width))
 
     def windows(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """For each axis: the pixels that a block reads (2, blocks, window, 1), and their weights (..., block)."""
+        """The pixels that each block reads (axis, blocks, 1, window), and their weights (..., block, window)."""
         rows, columns = images.shape[2], images.shape[3]
         one = torch.ones([1, 1, 1, 1], dtype=torch.float64, device=images.device)
         # Rows and columns: of the images, of the part that is kept, of what that part becomes, and of the model.
@@ -63,12 +63,12 @@ class FitImages(nn.Module):
         span = self.block + math.ceil(2 * self.reach)
         window = max(span, max(span * rows // height, span * columns // width)) + 2
         blocks = (max(self.height, self.width) - 1) // self.block + 1
-        places = torch.arange(blocks * self.block, device=images.device).view(-1, 1, self.block)
+        places = torch.arange(blocks * self.block, device=images.device).view(-1, self.block, 1)
         places = places - ((wanted - filled) / 2).floor()
 
         centres, spread = first + (places + 0.5) * scale, scale.clamp(min=1)
         low = _rounded(centres - self.reach * spread).clamp(min=0)
-        taps = low[:, :, :, :1] + torch.arange(window, device=images.device)[:, None]
+        taps = low[:, :, :1] + torch.arange(window, device=images.device)
         if self.filter == "nearest":
             # Pillow steps from pixel to pixel, and its rounding decides a centre that lies on an edge.
             steps = (first + scale / 2) * (places == 0) + scale * (places > 0)
@@ -76,7 +76,7 @@ class FitImages(nn.Module):
         else:
             is_read = (taps >= low) & (taps < torch.minimum(_rounded(centres + self.reach * spread), whole))
             weights = self._curve((taps - centres + 0.5) * (1 / spread), one) * is_read
-            weights = _rounded(weights / weights.sum(2, keepdim=True).clamp(min=1e-9) * 2**22) / 2**22
+            weights = _rounded(weights / weights.sum(3, keepdim=True).clamp(min=1e-9) * 2**22) / 2**22
         return torch.minimum(taps, whole - 1).long(), weights * ((places >= 0) & (places < filled))
 
     def filtered(self, images: Tensor, taps: Tensor, weights: Tensor, is_tall: bool, strip: int = 0) -> Tensor:
@@ -85,7 +85,7 @@ class FitImages(nn.Module):
         for axis in [0, 1] if is_tall else [1, 0]:
             length = [self.height, self.width][axis]
             blocks = (length - 1) // self.block + 1
-            read, matrices = taps[axis, :blocks].flatten(), weights[axis, :blocks].transpose(1, 2)
+            read, matrices = taps[axis, :blocks].flatten(), weights[axis, :blocks]
             lines = pixels.flatten(0, 2)
             if strip:
                 strips = lines.split(strip // read.shape[0] + 16)
@@ -123,7 +123,7 @@ class FitImages(nn.Module):
 def _product(lines: Tensor, taps: Tensor, matrices: Tensor) -> Tensor:
     """Bytes (lines, size) to bytes (outputs, lines)."""
     windows = lines.t().contiguous().index_select(0, taps).view(matrices.shape[0], matrices.shape[2], lines.shape[0])
-    return (torch.bmm(matrices, windows.double()) + 0.5).clamp(0, 255).to(torch.uint8).flatten(0, 1)
+    return _rounded(torch.bmm(matrices, windows.double())).clamp(0, 255).to(torch.uint8).flatten(0, 1)
 
 
 def _rounded(values: Tensor) -> Tensor:
