@@ -62,3 +62,14 @@ def test_brightness_adds_and_contrast_keeps_each_channels_mean():
     torch.testing.assert_close(stretched.mean((2, 3)), IMAGE.double().mean((1, 2)).expand(400, -1))
     factors = stretched[:, 0].flatten(1).std(1) / IMAGE[0].double().std()
     assert 0.2 <= factors.min() < 0.25 and 1.75 < factors.max() <= 1.8
+
+
+def test_gain_scales_each_image_a_little_by_channel_and_saturates():
+    draws = np.random.default_rng(0).random((400, DRAWS_PER_IMAGE + 4))
+    pixels = torch.tensor([100, 240], dtype=torch.uint8).expand(400, 3, 1, 2)
+    exposed = augment(pixels, Augment(gain=0.25), (1, 2), draws, torch.float64)
+    assert exposed.std(1).max() < 1e-12 and exposed.max() == 255
+    assert 75 <= exposed[..., 0].min() < 76 and 124 < exposed[..., 0].max() <= 125
+    tints = augment(pixels, Augment(gain=0.25, channel_gain=0.04), (1, 2), draws, torch.float64) / exposed
+    assert 0.96 <= tints[..., 0].min() < 0.961 and 1.039 < tints[..., 0].max() <= 1.04
+    assert tints[..., 0].std(1).mean() > 0.01

@@ -33,6 +33,8 @@ def test_bundled_recipes_open_with_their_command_and_survive_a_round_trip(name, 
         ("model.layers.dropout1.keep=0", "keep is 0"),
         ("train.steps", "KEY=VALUE"),
         ("version=2", "Upgrade torchcorn"),
+        pytest.param("data.classes=" + "[" * 5000, "too deeply", id="deep"),
+        ("train.folds=1", "at least 2"),
     ],
 )
 def test_mistakes_are_named(override, message):
