@@ -9,10 +9,15 @@ def layer(kind, name=None, inputs=(), **settings):
 
 def conv_norm(name, channels, kernel, inputs=(), kind="conv", **settings):
     sizes = {"channels": channels} if channels else {}
+    parts = ("gamma", "beta", "moving_mean", "moving_variance")
     return [
-        layer(kind, name, inputs, kernel=kernel, bias=False, l2=1e-3, **sizes, **settings),
-        layer("batch_norm", f"{name}_norm", decay=0.8),
+        layer(kind, name, inputs, kernel=kernel, bias=False, l2=1e-3, tf_names=[f"{name}/kernel"], **sizes, **settings),
+        layer("batch_norm", f"{name}_norm", decay=0.8, tf_names=[f"{name}/{part}" for part in parts]),
     ]
+
+
+def dense(name, **settings):
+    return layer("dense", name, tf_names=[f"{name}/kernel", f"{name}/bias"], **settings)
 
 
 RESNET = [
@@ -30,7 +35,7 @@ RESNET = [
     layer("sum", inputs=["b2_norm", "shortcut_norm"]),
     layer("relu"),
     layer("global_pool"),
-    layer("dense", "head"),
+    dense("head"),
 ]
 
 MOBILENET = [
@@ -41,16 +46,16 @@ MOBILENET = [
     *conv_norm("depthwise", None, 3, kind="depthwise_conv"),
     layer("relu6", "wide"),
     layer("global_pool"),
-    layer("dense", "squeeze", units=6, bias=0.1),
+    dense("squeeze", units=6, bias=0.1),
     layer("relu"),
-    layer("dense", "excite", units=24),
+    dense("excite", units=24),
     layer("hard_sigmoid", "gate"),
     layer("product", inputs=["wide", "gate"]),
     *conv_norm("project", 8, 1),
     layer("sum", inputs=["project_norm", "start"]),
     layer("global_pool"),
     layer("dropout", keep=0.8),
-    layer("dense", "head"),
+    dense("head"),
 ]
 
 # Side by side on one input, so that none hides behind another.
@@ -115,7 +120,7 @@ EVERY_KIND = [
     layer("dense", units=8),
     layer("batch_norm"),
     layer("layer_norm"),
-    layer("dense", "head"),
+    dense("head"),
 ]
 
 NETWORKS = {"resnet": RESNET, "mobilenet": MOBILENET, "every_kind": EVERY_KIND}
