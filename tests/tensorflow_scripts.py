@@ -296,6 +296,44 @@ def values(pixels):
     return dense(tf.nn.relu(dense(pixels / 255, 500)), 1)[:, 0], None, None, None
 
 
+def normalised(x, name, kernel, channels=None, stride=1):
+    """A convolution, depthwise where it has no `channels`, and the batch norm after it."""
+    strides, inputs = [1, stride, stride, 1], x.shape.as_list()[3]
+    with tf.variable_scope(name):
+        kernel = tf.get_variable("kernel", [kernel, kernel, inputs, channels or 1])
+        x = (tf.nn.conv2d if channels else tf.nn.depthwise_conv2d)(x, kernel, strides, "SAME")
+        names = ("gamma", "beta", "moving_mean", "moving_variance")
+        parts = [tf.get_variable(part, [channels or inputs], trainable="moving" not in part) for part in names]
+        for statistic in parts[2:]:
+            tf.add_to_collection(tf.GraphKeys.MOVING_AVERAGE_VARIABLES, statistic)
+        return tf.nn.fused_batch_norm(x, *parts, epsilon=1e-5, is_training=False)[0]
+
+
+def connected(x, name, units):
+    with tf.variable_scope(name):
+        return tf.nn.xw_plus_b(x, tf.get_variable("kernel", [x.shape[1], units]), tf.get_variable("bias", [units]))
+
+
+def resnet(pixels):
+    start = tf.nn.relu(normalised(pixels / 127.5 - 1, "stem", 3, 16))
+    x = tf.nn.relu(start + normalised(tf.nn.relu(normalised(start, "a1", 3, 16)), "a2", 3, 16))
+    x = normalised(tf.nn.relu(normalised(x, "b1", 3, 32, 2)), "b2", 3, 32) + normalised(x, "shortcut", 1, 32, 2)
+    logits = connected(tf.reduce_mean(tf.nn.relu(x), [1, 2]), "head", 3)
+    tf.train.MomentumOptimizer(0.01, 0.9).minimize(entropy(logits))  # For its slots.
+    return logits, tf.train.create_global_step(), 0.9, None
+
+
+def mobilenet(pixels):
+    x = normalised(pixels / 127.5 - 1, "stem", 3, 8, 2)
+    start = x * tf.nn.relu6(x + 3) / 6
+    x = tf.nn.relu6(normalised(tf.nn.relu6(normalised(start, "expand", 1, 24)), "depthwise", 3))
+    gate = connected(tf.nn.relu(connected(tf.reduce_mean(x, [1, 2]), "squeeze", 6)), "excite", 24)
+    x = start + normalised(x * tf.nn.relu6(gate[:, None, None] + 3) / 6, "project", 1, 8)
+    logits = connected(tf.reduce_mean(x, [1, 2]), "head", 3)
+    tf.train.RMSPropOptimizer(0.01, centered=True).minimize(entropy(logits))
+    return logits, tf.train.create_global_step(), 0, None
+
+
 def restore(folder):
     """As the training script does, with every variable; then as the test script does, with the averages."""
     pixels = tf.constant(np.load(str(folder / "pixels.npy")), tf.float32)
@@ -306,7 +344,7 @@ def restore(folder):
             average = tf.train.ExponentialMovingAverage(decay, step)
             tf.train.Saver(average.variables_to_restore()).restore(session, prefix)
             found["ema"] = session.run(logits)
-            average.apply(tf.trainable_variables())
+            average.apply(tf.trainable_variables() + tf.moving_average_variables())
         tf.train.Saver().restore(session, prefix)
         found.update(raw=session.run(logits), step=-1 if step is None else session.run(step))
         if update is not None:

@@ -1,18 +1,22 @@
 import shutil
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
 
+from tests.networks import MOBILENET, RESNET
 from torchcorn import CheckFailed, InputError, import_tf
 from torchcorn.data.batches import Batch
 from torchcorn.exporting.tf1 import export_tf
 from torchcorn.model.predictor import predictor_from
 from torchcorn.recipe.files import load_recipe
+from torchcorn.recipe.settings import Recipe
 from torchcorn.records.photos import Resize
 from torchcorn.runs.card import ModelCard, RunInfo
+from torchcorn.runs.checkpoint import Checkpoint
 from torchcorn.runs.folder import open_checkpoint
 from torchcorn.tf_files.bundle import read_bundle, write_bundle
 from torchcorn.training.state import initial_checkpoint, restore_state
@@ -21,7 +25,15 @@ from torchcorn.training.step import train_step
 CARD = ModelCard(classes=("a", "b", "c"), shape=(12, 12, 3), resize=Resize(12, 12))
 PIXELS = torch.randint(256, (6, 3, 12, 12), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 LABELS = torch.tensor([0, 1, 2, 2, 1, 0])
+
+
+def branching(layers):
+    return msgspec.convert({"input": {"range": [-1, 1]}, "model": {"layers": layers}}, Recipe)
+
+
 RECIPES = {
+    "resnet": (branching(RESNET), "optimizer.type=sgd", "optimizer.momentum=0.9", "average.decay=0.9"),
+    "mobilenet": (branching(MOBILENET), "optimizer.type=rmsprop", "optimizer.centered=true"),
     "corn-tutorial": ("corn-tutorial", "optimizer.learning_rate=0.001", "model.layers.dropout1.keep=1"),
     "mnist-softmax": ("mnist-softmax",),
     "mnist-feed": ("mnist-feed",),
@@ -120,7 +132,7 @@ def test_refusals(golden, tmp_path):
     original = Path(shutil.copytree(golden, tmp_path / "original"))
     with pytest.raises(InputError, match="TensorFlow itself saved"):
         export_tf(trained("mnist-softmax", steps=10), original)
-    with pytest.raises(InputError, match="no TensorFlow twin, because of batch_norm1"):
-        export_tf(trained("mnist-mlp", "model.layers.relu1.type=batch_norm"), tmp_path)
+    with pytest.raises(InputError, match="no TensorFlow twin"):
+        export_tf(Checkpoint(0, RunInfo(recipe=load_recipe("pretrained"), card=CARD), {}), tmp_path)
     with pytest.raises(InputError, match="must be distinct"):
         export_tf(trained("mnist-mlp", "model.layers.dense2.tf_names=[Variable, b]"), tmp_path)

@@ -17,6 +17,7 @@ from torchcorn import __version__
 from torchcorn.atomic import atomic_path
 from torchcorn.comparing.checks import difference
 from torchcorn.comparing.child import Child, own_child, tensorflow_child
+from torchcorn.comparing.gradients import check_gradients
 from torchcorn.comparing.lockstep import check_draws, hold_against, reference_steps
 from torchcorn.comparing.outcome import check_first_step, tensorflow_outcome, torchcorn_outcome
 from torchcorn.comparing.reading import check_reading
@@ -24,8 +25,9 @@ from torchcorn.data.opening import DataSource
 from torchcorn.errors import InputError
 from torchcorn.model.variables import require_twin
 from torchcorn.recipe.files import RecipeSource, load_recipe
+from torchcorn.recipe.idle import refuse_idle_keys
 from torchcorn.recipe.settings import Recipe
-from torchcorn.reporting.comparison_section import COMPARISON_VERSION, comparison_figure
+from torchcorn.reporting.comparison_section import COMPARISON_VERSION, SCOPE, comparison_figure
 from torchcorn.reporting.page import report
 from torchcorn.reporting.pictures import figure_bytes
 from torchcorn.runs.card import RunInfo
@@ -56,7 +58,8 @@ def compare(
     .html; without it nothing is written.
     """
     overrides = list(overrides)
-    settings = load_recipe(recipe, overrides)
+    settings = load_recipe(recipe, [*overrides, "train.folds=0"])  # One run on each side, scored on a test split.
+    refuse_idle_keys(settings, overrides)
     require_twin(settings, "compare")
     if out is not None and Path(out).is_file():
         raise InputError(f"{out} is a file. Give a folder for the comparison's three files.")
@@ -66,10 +69,11 @@ def compare(
         tempfile.TemporaryDirectory(prefix="torchcorn-compare-", ignore_cleanup_errors=True) as scratch,
     ):
         version = tensorflow.ask("start", threads=torch.get_num_threads())["version"]
-        job = prepare_job(settings, data, Path(scratch))
+        job = prepare_job(settings, data, Path(scratch), overrides=overrides)
         result = {
             "version": COMPARISON_VERSION,
             "recipe": "" if isinstance(recipe, Recipe) else str(recipe),
+            "scope": SCOPE,
             "overrides": overrides,
             "data": str(data),
             "versions": {"tensorflow": version, "torch": str(torch.__version__), "torchcorn": __version__},
@@ -108,7 +112,7 @@ def _compare(tensorflow: Child, job: Job, fixed: set[str], scratch: Path) -> dic
     checks += check_draws(tensorflow, exact, job.train)
     with progress("Both, float64", exact.info.recipe.last_step) as advance:
         arithmetic = hold_against(reference_steps(tensorflow, exact, job.train), exact, job.train, advance)
-    checks += arithmetic.checks() + check_first_step(ours, theirs)
+    checks += [*arithmetic.checks(), *check_first_step(ours, theirs), check_gradients(tensorflow, usual, job.train)]
     return {
         "passed": all(check.passed for check in checks),
         "first_mismatch": next(iter(arithmetic.partings), None),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,12 +13,12 @@ from torch import Tensor
 from torchcorn.comparing.checks import Check, difference
 from torchcorn.comparing.child import Child
 from torchcorn.comparing.feeding import build_graph, tensorflow_batches
-from torchcorn.data.batches import Batches
 from torchcorn.data.samples import Samples
-from torchcorn.model.variables import to_tensorflow, to_torch
-from torchcorn.recipe.layers import Dropout, Weighted
+from torchcorn.model.variables import Variable, variables_of
+from torchcorn.recipe.layer_rules import Weighted
+from torchcorn.recipe.layers import Dropout
 from torchcorn.runs.checkpoint import Checkpoint
-from torchcorn.training.state import TrainState, restore_state
+from torchcorn.training.state import TrainState, batches_for, restore_state
 from torchcorn.training.step import train_step
 
 TOLERANCE = 1e-9
@@ -47,8 +47,8 @@ class Arithmetic:
 
 def reference_steps(tensorflow: Child, start: Checkpoint, samples: Samples) -> Iterator[Reference]:
     """TensorFlow's run from `start`. Nothing that torchcorn computes enters it."""
-    build_graph(tensorflow, start, samples)
-    for step, batch in enumerate(tensorflow_batches(start.info, samples), start=1):
+    batches = build_graph(tensorflow, start, samples)
+    for step, batch in enumerate(tensorflow_batches(batches, start.info.recipe.last_step), start=1):
         yield tensorflow.ask("step", batch=batch, watched=WATCHED_IMAGES, with_slots=step % REJOIN_EVERY == 0)
 
 
@@ -56,21 +56,24 @@ def hold_against(
     references: Iterable[Reference], start: Checkpoint, samples: Samples, advance: Callable[[], None] = lambda: None
 ) -> Arithmetic:
     found, outputs = Arithmetic(), dict[str, np.ndarray]()
-    state, batches = _watched(start, outputs), Batches(samples, start.info.recipe, start.info.plan)
+    state = _watched(start, outputs)
+    batches, variables = batches_for(state, samples), {each.key: each for each in variables_of(start.info.plan)}
     for step, reference in enumerate(references, start=1):
         outputs.clear()
         loss = float(train_step(state, batches[state.step]))
         found.losses["tensorflow"].append(reference["loss"])
         found.losses["torchcorn"].append(loss)
         reached = state.checkpoint()
+        weights = _gaps(reached.weights, reference["weights"], variables)
         # In the order of computing, so that the first to part is the cause of the rest.
         gaps = {
             "layer outputs": {
                 name: difference(outputs.get(name, math.nan), theirs) for name, theirs in reference["layers"].items()
             },
             "loss": {"the loss": difference(loss, reference["loss"])},
-            "averages": _gaps(reached.averages, reference["averages"]),
-            "weights": _gaps(reached.weights, reference["weights"]),
+            "moving statistics": {key: gap for key, gap in weights.items() if not variables[key].is_trained},
+            "averages": _gaps(reached.averages, reference["averages"], variables),
+            "weights": {key: gap for key, gap in weights.items() if variables[key].is_trained},
         }
         for name, gap in gaps["layer outputs"].items():
             found.by_layer[name] = max(gap, found.by_layer.get(name, 0.0))
@@ -80,7 +83,7 @@ def hold_against(
             if name and all(earlier["kind"] != kind for earlier in found.partings):
                 found.partings.append({"step": step, "kind": kind, "name": name, "difference": named[name]})
         if step % REJOIN_EVERY == 0:
-            state = _watched(_their_state(reached, reference), outputs)
+            state = _watched(_their_state(reached, reference, variables), outputs)
         advance()
     return found
 
@@ -98,8 +101,11 @@ def check_draws(tensorflow: Child, start: Checkpoint, samples: Samples) -> list[
             chance = math.sqrt(1 / values.size + 1 / theirs["count"])
             deviations = abs(np.square(values).mean() - theirs["std"] ** 2) / chance
             initial[placed.name] = deviations if np.abs(values).max() < theirs["limit"] * 1.001 else math.inf
-    batches = Batches(samples, start.info.recipe, plan)
-    masks = [batches[step].dropout_masks for step in range(_MASK_STEPS if keeps else 0)]
+    batches = batches_for(restore_state(start), samples)
+    masks = [
+        {name.partition(".")[0]: mask for name, mask in batches[step].dropout_masks.items()}
+        for step in range(_MASK_STEPS if keeps else 0)
+    ]
     for (name, keep), share in zip(keeps.items(), theirs["kept"], strict=True):
         count, ours = (sum(int(measure(each[name])) for each in masks) for measure in (torch.numel, torch.sum))
         chance = math.sqrt(keep * (1 - keep) * (1 / count + 1 / theirs["count"])) + 1 / count
@@ -124,14 +130,20 @@ def _watched(checkpoint: Checkpoint, outputs: dict[str, np.ndarray]) -> TrainSta
     return state
 
 
-def _gaps(ours: Mapping[str, Tensor], theirs: Mapping[str, np.ndarray]) -> dict[str, float]:
+def _gaps(
+    ours: Mapping[str, Tensor], theirs: Mapping[str, np.ndarray], variables: Mapping[str, Variable]
+) -> dict[str, float]:
     """Absolute up to 1: where a gradient is near zero, Adam magnifies its rounding whatever the weight's size."""
-    return {key: difference(to_tensorflow(ours[key]), theirs[key], 1.0) if key in ours else math.inf for key in theirs}
+    return {
+        key: difference(variables[key].to_tensorflow(ours[key]), theirs[key], 1.0) if key in ours else math.inf
+        for key in theirs
+    }
 
 
-def _their_state(reached: Checkpoint, reference: Reference) -> Checkpoint:
-    weights, averages, slots = (
-        {key: to_torch(array, torch.float64) for key, array in reference[group].items()}
-        for group in ("weights", "averages", "slots")
-    )
-    return Checkpoint(reached.step, reached.info, weights, averages, reached.optimizer | slots)
+def _their_state(reached: Checkpoint, reference: Reference, variables: Mapping[str, Variable]) -> Checkpoint:
+    def taken(group: str) -> dict[str, Tensor]:
+        arrays = reference[group].items()
+        return {key: variables[key.partition("/")[0]].to_torch(array, torch.float64) for key, array in arrays}
+
+    weights, averages = reached.weights | taken("weights"), reached.averages | taken("averages")
+    return replace(reached, weights=weights, averages=averages, optimizer=reached.optimizer | taken("slots"))

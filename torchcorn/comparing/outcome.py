@@ -11,15 +11,15 @@ import torch
 
 from torchcorn.comparing.checks import Check, difference
 from torchcorn.comparing.child import Child, own_child
-from torchcorn.comparing.feeding import as_message, build_graph, tensorflow_batches
-from torchcorn.data.batches import Batches
+from torchcorn.comparing.feeding import as_message, build_graph, scored_weights, tensorflow_batches
 from torchcorn.data.samples import Samples
-from torchcorn.evaluation.outputs import batch_size_for, model_outputs
+from torchcorn.evaluation.outputs import model_outputs
 from torchcorn.evaluation.scores import score
 from torchcorn.model.predictor import predictor_from
 from torchcorn.runs.card import ModelCard
 from torchcorn.runs.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from torchcorn.terminal import progress
+from torchcorn.training.state import batches_for, restore_state
 
 TOLERANCE = 1e-4
 
@@ -32,11 +32,10 @@ class Outcome:
 
 
 def tensorflow_outcome(tensorflow: Child, start: Checkpoint, train: Samples, test: Samples | None) -> Outcome:
-    build_graph(tensorflow, start, train)
-    outcome = _train(tensorflow, tensorflow_batches(start.info, train), start.info.recipe.last_step)
+    steps = start.info.recipe.last_step
+    outcome = _train(tensorflow, tensorflow_batches(build_graph(tensorflow, start, train), steps), steps)
     if test is not None:
-        size = batch_size_for(start.info.card.shape)
-        batches = (test.pixels(slice(first, first + size)).movedim(1, -1) for first in range(0, len(test), size))
+        batches = (pixels.movedim(1, -1) for pixels in test.pixel_batches())
         outputs = np.concatenate([tensorflow.ask("predict", pixels=pixels.numpy())["outputs"] for pixels in batches])
         outcome.figures.update(_score(start.info.card, outputs.astype(np.float64), test))
     return outcome
@@ -45,15 +44,14 @@ def tensorflow_outcome(tensorflow: Child, start: Checkpoint, train: Samples, tes
 def torchcorn_outcome(start: Checkpoint, train: Samples, test: Samples | None, scratch: Path) -> Outcome:
     path, steps = scratch / "state.safetensors", start.info.recipe.last_step
     write_checkpoint(path, start)
-    batches = Batches(train, start.info.recipe, start.info.plan).between(0, steps)
+    batches = batches_for(restore_state(start), train).between(0, steps)
     with own_child("torchcorn") as child:
         child.ask("start", checkpoint=str(path), threads=torch.get_num_threads())
         outcome = _train(child, map(as_message, batches), steps)
         child.ask("save", checkpoint=str(path))
     if test is not None:
-        outcome.figures.update(
-            _score(start.info.card, model_outputs(predictor_from(read_checkpoint(path)), test), test)
-        )
+        predictor = predictor_from(read_checkpoint(path), scored_weights(start.info.recipe))
+        outcome.figures.update(_score(start.info.card, model_outputs(predictor, test), test))
     return outcome
 
 

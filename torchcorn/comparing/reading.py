@@ -49,15 +49,15 @@ def check_reading(datasets: list[TFRecordDataset], readers: list[Child]) -> list
 
 
 def _stored_pixels(records: ImageRecords, numbers: list[int]) -> list[tuple[str, int]]:
-    """Each image's digest and channels, at its stored size: the other readers know nothing of our resizing."""
-    options = records.options
-    if records.applied_resize is not None:
-        paths = [file.path for file in records.shards.files]
-        label = records.keys.label.name if records.keys.label else None
-        stored = replace(options, resize=None, shape=None, image_key=records.keys.image.name, label_key=label)
-        records = ImageRecords(paths, stored)
-    images = map(records.read_one, numbers)
-    return [(pixel_digest(np.moveaxis(image, 2, 0) if options.planar else image), image.shape[2]) for image in images]
+    """Each image's digest and channels as stored: the other readers know nothing of what a model needs."""
+    paths, label = records.paths, records.keys.label
+    options = replace(records.options, resize=None, image_key=records.keys.image.name, label_key=label and label.name)
+    stored = ImageRecords(paths, replace(options, shape=None) if records.format and records.applied_resize else options)
+    images = (stored.read_one(number) for number in numbers)
+    if stored.channel_order == "bgr":
+        images = (image[..., [2, 1, 0, 3][: image.shape[2]]] for image in images)
+    is_planar = stored.layout.planar
+    return [(pixel_digest(np.moveaxis(image, 2, 0) if is_planar else image), image.shape[2]) for image in images]
 
 
 def _is_same_label(dataset: TFRecordDataset, number: int, stored: list[int | float | str]) -> bool:

@@ -14,11 +14,10 @@ from torchcorn.model.variables import (
     Variable,
     require_twin,
     slots_of,
-    to_tensorflow,
     unnamed_variables,
     variables_of,
 )
-from torchcorn.recipe.layers import Weighted
+from torchcorn.recipe.layer_rules import Weighted
 from torchcorn.runs.checkpoint import Checkpoint
 from torchcorn.tf_files.bundle import Tensors, data_file, part_of, read_bundle, write_bundle
 from torchcorn.tf_files.saver import STATE_FILE, state_text
@@ -58,17 +57,20 @@ def saver_tensors(checkpoint: Checkpoint) -> Tensors:
     named: list[tuple[str, np.ndarray]] = []
     for variable in variables:
         scale, shift, gradient_scale = _to_users_units(checkpoint, variable, variables)
-        named.append((variable.name, to_tensorflow(checkpoint.weights[variable.key]) * scale + shift))
+        named.append((variable.name, variable.to_tensorflow(checkpoint.weights[variable.key]) * scale + shift))
         if recipe.average.decay:
-            average = to_tensorflow(checkpoint.chosen("ema")[variable.key])
+            average = variable.to_tensorflow(checkpoint.chosen("ema")[variable.key])
             named.append((f"{variable.name}/{ENDINGS['average']}", average * scale + shift))
-        for slot in slots_of(recipe):
+        for slot, ending in slots_of(recipe).items() if variable.is_trained else ():
             stored = checkpoint.optimizer.get(f"{variable.key}/{slot}")
-            value = np.zeros(variable.shape) if stored is None else to_tensorflow(stored)
-            power = 2 if slot == "exp_avg_sq" else 1
-            named.append((f"{variable.name}/{ENDINGS[slot]}", value * gradient_scale**power))
-    if recipe.optimizer.type == "adam":
-        updates = int(checkpoint.optimizer.get(f"{variables[0].key}/step", 0))
+            start = np.full(variable.shape, float(slot == "square_avg"))
+            # RMSProp's momentum is a movement of the weight; every other slot is a gradient or its square.
+            is_movement = (recipe.optimizer.type, slot) == ("rmsprop", "momentum_buffer")
+            factor = scale if is_movement else gradient_scale ** (2 if slot in ("exp_avg_sq", "square_avg") else 1)
+            value = start if stored is None else variable.to_tensorflow(stored) * factor
+            named.append((f"{variable.name}/{ending}", value))
+    if recipe.optimizer.type in ("adam", "adamw"):
+        updates = max((int(count) for key, count in checkpoint.optimizer.items() if key.endswith("/step")), default=0)
         for name in ("beta1", "beta2"):
             beta = float(np.float32(getattr(recipe.optimizer, name)))
             named.append((f"{name}_power", np.array(beta ** (updates + 1))))

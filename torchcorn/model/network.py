@@ -71,17 +71,6 @@ class Network(nn.ModuleDict):
                 held[name] = x
         return x
 
-    def __call__(self, x: Tensor, dropout_masks: dict[str, Tensor] | None = None) -> Tensor:
-        hooks = [
-            self[name].register_forward_hook(lambda layer, given, _, mask=mask: given[0] / (1 - layer.p) * mask)
-            for name, mask in (dropout_masks or {}).items()
-        ]
-        try:
-            return super().__call__(x)
-        finally:
-            for hook in hooks:
-                hook.remove()
-
     def l2_weights(self) -> list[tuple[nn.Parameter, float]]:
         """Each weight that the recipe penalises, with its rate."""
         return [

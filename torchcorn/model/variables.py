@@ -69,10 +69,14 @@ def unnamed_variables(taken: set[str]) -> Iterator[str]:
     return (name for name in names if name not in taken)
 
 
-def slots_of(recipe: Recipe) -> tuple[str, ...]:
-    if recipe.optimizer.type == "adam":
-        return "exp_avg", "exp_avg_sq"
-    return ("momentum_buffer",) if recipe.optimizer.momentum else ()
+def slots_of(recipe: Recipe) -> dict[str, str]:
+    """The optimizer's slots in torch, each with what TensorFlow appends to its variable's name."""
+    settings = recipe.optimizer
+    if settings.type == "rmsprop":
+        slots = ["square_avg", *["grad_avg"] * settings.centered, "momentum_buffer"]
+        return dict(zip(slots, ("RMSProp", "RMSProp_1", "RMSProp_2"), strict=False))
+    slots = ["momentum_buffer"] * bool(settings.momentum) if settings.type == "sgd" else ["exp_avg", "exp_avg_sq"]
+    return {slot: ENDINGS[slot] for slot in slots}
 
 
 def to_torch(array: np.ndarray, dtype: torch.dtype) -> Tensor:

@@ -12,6 +12,11 @@ if TYPE_CHECKING:
 COMPARISON_VERSION = 1
 Table = tuple[str, list[str], list[list[str]]]
 
+SCOPE = {
+    "shows": "that torchcorn trains this recipe as TensorFlow would, from the same fresh weights",
+    "does not show": "that the recipe or an import equals your own model: `torchcorn compare RUN` runs that",
+}
+
 _SIDES = {"tensorflow": "TensorFlow", "torchcorn": "torchcorn"}
 _LINES = {"tensorflow": {"color": "#e69f00", "linewidth": 4}, "torchcorn": {"color": "#0b3c5d", "linewidth": 1.3}}
 _SMALLEST_SHOWN = 1e-17
@@ -58,6 +63,7 @@ def comparison_tables(result: dict[str, Any]) -> list[Table]:
             ["", *(f"{name} {versions[side]}" for side, name in _SIDES.items())],
             figures,
         ),
+        ("Both sides were built from the recipe", ["this comparison", ""], [*map(list, SCOPE.items())]),
         (_verdict(result), ["part", "check", "difference", "limit", "result", "detail"], checks),
     ]
 
@@ -92,7 +98,7 @@ def comparison_figure(result: dict[str, Any]) -> "Figure":
 
 def _verdict(result: dict[str, Any]) -> str:
     if result["passed"]:
-        return "Passed: torchcorn and TensorFlow agree"
+        return "Passed: torchcorn and TensorFlow agree on this recipe"
     if first := result["first_mismatch"]:
         place = f"step {first['step']}, in {first['name']}" + f" ({first['kind']})" * (first["kind"] != "loss")
         diverged = " TensorFlow's own loss is not finite: lower the rate." * (None in result["losses"]["tensorflow"])

@@ -1,7 +1,7 @@
-"""A recipe as a TensorFlow 1 graph. It shares no code with torchcorn, and runs on TensorFlow 1.13 to 2.x.
+"""A recipe's input, loss and updates in TensorFlow 1. It shares no code with torchcorn, and runs on 1.13 to 2.x.
 
-In float32 every part is TensorFlow's own. In float64, LRN, brightness, contrast, standardisation and the average's
-decay are written out, because TensorFlow computes those in float32 only; the float32 graph then checks its own.
+In float32 every part is TensorFlow's own. In float64, brightness, contrast and the average's decay
+are written out, because TensorFlow computes those in float32 only; the float32 graph then checks its own.
 Constants are made as tensors of the graph's type, since TensorFlow would round Python numbers to float32.
 """
 
@@ -12,6 +12,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 from tensorflow.python.training import moving_averages
+from tensorflow_layers import like, standardise
 
 Spec = dict  # The recipe's sections with every key filled in, and the facts of the data.
 
@@ -43,6 +44,8 @@ def _distort(spec: Spec, image: Any, choice: dict[str, Any]) -> Any:
     for name, change in changes.items():
         if settings[name]:
             image = _when(choice[name] > 0, change, image)
+    if settings["gain"] or settings["channel_gain"]:
+        image = tf.minimum(image * choice["gain"] * choice["channel_gain"], 255)
     if settings["brightness"]:
         delta = choice["brightness"]
         image = image + delta if is_exact else tf.image.adjust_brightness(image, delta)
@@ -58,99 +61,81 @@ def _when(condition: Any, change: Any, image: Any) -> Any:
 
 def _normalise(spec: Spec, images: Any) -> Any:
     low, high = spec["input"]["range"]
-    images = images * _like(images, (high - low) / 255) + _like(images, low)
-    if not spec["input"]["standardise"]:
-        return images
-    if images.dtype == tf.float32:
-        return tf.map_fn(tf.image.per_image_standardization, images)
-    mean, variance = tf.nn.moments(images, [1, 2, 3], keep_dims=True)
-    floor = _like(images, 1 / math.sqrt(images.shape[1:].num_elements()))
-    return (images - mean) / tf.maximum(tf.sqrt(variance), floor)
+    images = images * like(images, (high - low) / 255) + like(images, low)
+    return standardise(images) if spec["input"]["standardise"] else images
 
 
-def layer_outputs(spec: Spec, x: Any, variables: dict[str, Any], masks: dict[str, Any]) -> dict[str, Any]:
-    """Each layer's output, in order. Dropout applies only where there is a mask."""
-    outputs = {}
-    for layer in spec["layers"]:
-        kind, name = layer["type"], layer["name"]
-        if kind == "conv":
-            x = tf.nn.conv2d(x, variables[f"{name}.weight"], [1, *layer["stride"], 1], layer["padding"].upper())
-        elif kind == "dense":
-            x = tf.matmul(tf.reshape(x, [-1, x.shape[1:].num_elements()]), variables[f"{name}.weight"])
-        elif kind == "relu":
-            x = tf.nn.relu(x)
-        elif kind in ("max_pool", "average_pool"):
-            pool = tf.nn.max_pool if kind == "max_pool" else tf.nn.avg_pool
-            x = pool(x, [1, *layer["kernel"], 1], [1, *layer["stride"], 1], layer["padding"].upper())
-        elif kind == "global_pool":
-            x = tf.reduce_mean(x, [1, 2])
-        elif kind == "lrn":
-            x = _lrn(x, layer)
-        elif name in masks:
-            x = x / _like(x, layer["keep"]) * tf.cast(tf.ensure_shape(masks[name], x.shape), x.dtype)
-        if f"{name}.bias" in variables:
-            x = tf.nn.bias_add(x, variables[f"{name}.bias"])
-        outputs[name] = x
-    return outputs
-
-
-def _lrn(x: Any, layer: dict[str, Any]) -> Any:
-    radius, channels = layer["radius"], int(x.shape[3])
-    if x.dtype == tf.float32:
-        return tf.nn.lrn(x, radius, layer["bias"], layer["alpha"], layer["beta"])
-    squares = tf.pad(tf.square(x), [[0, 0], [0, 0], [0, 0], [radius, radius]])
-    sums = tf.add_n([squares[..., start : start + channels] for start in range(2 * radius + 1)])
-    return x / tf.pow(_like(x, layer["bias"]) + _like(x, layer["alpha"]) * sums, _like(x, layer["beta"]))
-
-
-def total_loss(spec: Spec, outputs: Any, targets: Any, variables: dict[str, Any]) -> Any:
+def data_loss(spec: Spec, outputs: Any, targets: Any) -> Any:
     settings = spec["loss"]
     if spec["task"] == "regression":
-        wanted = (tf.cast(targets, outputs.dtype) - _like(outputs, spec["mean"])) / _like(outputs, spec["std"])
+        wanted = (tf.cast(targets, outputs.dtype) - like(outputs, spec["mean"])) / like(outputs, spec["std"])
         losses = (tf.square if settings["error"] == "squared" else tf.abs)(outputs[:, 0] - wanted)
     else:
         losses = _cross_entropies(spec, outputs, tf.cast(targets, tf.int64))
-    terms = [(tf.reduce_mean if settings["reduction"] == "mean" else tf.reduce_sum)(losses)]
-    for layer in spec["layers"]:
-        if layer.get("l2"):
-            terms.append(_like(outputs, layer["l2"]) * tf.nn.l2_loss(variables[layer["name"] + ".weight"]))
-    return tf.add_n(terms)
+    return (tf.reduce_mean if settings["reduction"] == "mean" else tf.reduce_sum)(losses)
+
+
+def penalties(spec: Spec, variables: dict[str, Any], trained: list[Any]) -> list[Any]:
+    rates = [(variables[layer["name"] + ".weight"], layer["l2"]) for layer in spec["layers"] if layer.get("l2")]
+    if spec["optimizer"]["weight_decay"] and spec["optimizer"]["type"] != "adamw":
+        rates += [(variable, spec["optimizer"]["weight_decay"]) for variable in trained]
+    return [like(variable, rate) * tf.nn.l2_loss(variable) for variable, rate in rates]
 
 
 def _cross_entropies(spec: Spec, logits: Any, labels: Any) -> Any:
     smoothing, weights, counts = spec["loss"]["label_smoothing"], spec["loss"]["class_weights"], spec["class_counts"]
     if smoothing:
         share = smoothing / len(counts)
-        soft = tf.one_hot(labels, len(counts), _like(logits, 1 - smoothing + share), _like(logits, share))
+        soft = tf.one_hot(labels, len(counts), like(logits, 1 - smoothing + share), like(logits, share))
         losses = tf.nn.softmax_cross_entropy_with_logits_v2(labels=soft, logits=logits)
     else:
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=logits)
     if weights == "balanced":
         present = [count for count in counts if count]
         weights = [sum(present) / len(present) / count if count else 0.0 for count in counts]
-    return losses if weights is None else losses * tf.gather(_like(logits, weights), labels)
+    return losses if weights is None else losses * tf.gather(like(logits, weights), labels)
 
 
-def make_optimizer(spec: Spec, step: Any, dtype: Any) -> Any:
-    settings, schedule = spec["optimizer"], spec["schedule"]
+def make_update(spec: Spec, loss: Any, trained: list[Any], step: Any) -> tuple[Any, Any]:
+    """The optimizer, and the operation that makes its step."""
+    rate = _learning_rate(spec, step, loss)
+    optimizer = _optimizer(spec["optimizer"], rate)
+    gradients = optimizer.compute_gradients(loss, trained)
+    before = [loss]  # Its penalties read the weights, and would race with the update.
+    if spec["optimizer"]["type"] == "adamw":
+        shrinking = rate * like(loss, spec["optimizer"]["weight_decay"])
+        with tf.control_dependencies([loss, *(gradient for gradient, _ in gradients)]):
+            before = [tf.assign_sub(variable, shrinking * variable) for variable in trained]
+    with tf.control_dependencies(before):
+        return optimizer, optimizer.apply_gradients(gradients, step)
 
-    def number(value: float) -> Any:
-        return tf.constant(value, dtype)
 
-    rate = tf.train.exponential_decay(
-        number(settings["learning_rate"]), step, number(schedule["decay_every"]), number(schedule["decay"]), True
+def _learning_rate(spec: Spec, step: Any, loss: Any) -> Any:
+    schedule = spec["schedule"]
+    start, period, decay = (
+        like(loss, value) for value in (spec["optimizer"]["learning_rate"], schedule["decay_every"], schedule["decay"])
     )
-    rate, done, warmup = rate() if callable(rate) else rate, tf.cast(step, dtype), schedule["warmup_steps"]
+    rate = tf.train.exponential_decay(start, step, period, decay, True)
+    rate, done, warmup = rate() if callable(rate) else rate, tf.cast(step, loss.dtype), schedule["warmup_steps"]
     if warmup:
         rate *= tf.minimum((done + 1) / warmup, 1)
     if schedule["cosine_to"] is not None:
-        elapsed = tf.clip_by_value((done - warmup) / max(1, schedule["steps"] - warmup), number(0), number(1))
-        floor = number(schedule["cosine_to"])
-        rate *= floor + (1 - floor) * (1 + tf.cos(number(math.pi) * elapsed)) / 2
-    if settings["type"] == "adam":
-        return tf.train.AdamOptimizer(rate, *(number(settings[name]) for name in ("beta1", "beta2", "epsilon")))
+        elapsed = tf.clip_by_value((done - warmup) / max(1, schedule["steps"] - warmup), like(loss, 0), like(loss, 1))
+        floor = like(loss, schedule["cosine_to"])
+        rate *= floor + (1 - floor) * (1 + tf.cos(like(loss, math.pi) * elapsed)) / 2
+    return rate
+
+
+def _optimizer(settings: Spec, rate: Any) -> Any:
+    def numbers(*names: str) -> list[Any]:
+        return [like(rate, settings[name]) for name in names]
+
+    if settings["type"] in ("adam", "adamw"):
+        return tf.train.AdamOptimizer(rate, *numbers("beta1", "beta2", "epsilon"))
+    if settings["type"] == "rmsprop":
+        return tf.train.RMSPropOptimizer(rate, *numbers("decay", "momentum", "epsilon"), centered=settings["centered"])
     if settings["momentum"]:
-        return tf.train.MomentumOptimizer(rate, number(settings["momentum"]), use_nesterov=settings["nesterov"])
+        return tf.train.MomentumOptimizer(rate, *numbers("momentum"), use_nesterov=settings["nesterov"])
     return tf.train.GradientDescentOptimizer(rate)
 
 
@@ -169,7 +154,3 @@ def make_averages(spec: Spec, variables: dict[str, Any], step: Any, dtype: Any) 
     shadows = {key: tf.Variable(variable.initial_value, trainable=False) for key, variable in variables.items()}
     updates = [moving_averages.assign_moving_average(shadows[key], variables[key], decay, False) for key in shadows]
     return shadows, tf.group(*updates)
-
-
-def _like(tensor: Any, value: Any) -> Any:
-    return tf.constant(value, tensor.dtype)

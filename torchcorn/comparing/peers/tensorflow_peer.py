@@ -9,8 +9,9 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 import tensorflow_graph as graphs
 from channel import peak_memory, pixel_digest, serve
+from tensorflow_layers import layer_outputs
 
-_SLOTS = {"m": "exp_avg", "v": "exp_avg_sq", "momentum": "momentum_buffer"}
+_SLOTS = {"m": "exp_avg", "v": "exp_avg_sq", "momentum": "momentum_buffer", "rms": "square_avg", "mg": "grad_avg"}
 _KINDS = {"bytes": "string", "int64": "int64", "float32": "float32"}
 _DRAWS = 1_000_000
 
@@ -65,35 +66,36 @@ class TensorFlowPeer:
             step = tf.Variable(0, trainable=False)
             self.pixels = tf.placeholder(tf.uint8, [None, *spec["shape"]])
             self.targets = tf.placeholder(tf.float64, [None])
-            self.choices = {name: tf.placeholder(dtype, [None]) for name in spec["choices"]}
+            self.choices = {name: tf.placeholder(dtype, [None, *shape]) for name, shape in spec["choices"].items()}
             self.masks = {each["name"]: tf.placeholder(tf.bool) for each in spec["layers"] if each["type"] == "dropout"}
             self.prepared = graphs.training_input(spec, self.pixels, self.choices, dtype)
             self.input = tf.placeholder(dtype, [None, *spec["crop"], spec["shape"][2]])
-            last = spec["layers"][-1]["name"]
-            self.layers = graphs.layer_outputs(spec, self.input, self.variables, self.masks)
-            self.loss = graphs.total_loss(spec, self.layers[last], self.targets, self.variables)
-            self.averages, self.update_averages = graphs.make_averages(spec, self.variables, step, dtype)
-            optimizer = graphs.make_optimizer(spec, step, dtype)
-            self.update = optimizer.minimize(self.loss, step, list(self.variables.values()))
+            self.last = spec["layers"][-1]["name"]
+            self.layers, moves = layer_outputs(spec["layers"], self.input, self.variables, self.masks)
+            trained = [self.variables[key] for key in spec["trained"]]
+            data_loss = graphs.data_loss(spec, self.layers[self.last], self.targets)
+            self.data_gradients = dict(zip(spec["trained"], tf.gradients(data_loss, trained)))  # noqa: B905
+            self.loss = tf.add_n([data_loss, *graphs.penalties(spec, self.variables, trained)])
+            averaged = {key: self.variables[key] for key in spec["averaged"]}
+            self.averages, self.update_averages = graphs.make_averages(spec, averaged, step, dtype)
+            optimizer, update = graphs.make_update(spec, self.loss, trained, step)
+            self.update = tf.group(update, *(tf.assign(*move) for move in moves))
             self.slots = {
-                f"{key}/{_SLOTS[slot]}": optimizer.get_slot(variable, slot)
-                for key, variable in self.variables.items()
+                f"{key}/{_SLOTS[slot]}": optimizer.get_slot(self.variables[key], slot)
+                for key in spec["trained"]
                 for slot in optimizer.get_slot_names()
             }
-            test_input = graphs.test_input(spec, self.pixels, dtype)
-            self.predicted = graphs.layer_outputs(spec, test_input, self.averages or self.variables, {})[last]
+            scored = {**self.variables, **(self.averages if spec["scored"] == "ema" else {})}
+            outputs, _ = layer_outputs(spec["layers"], graphs.test_input(spec, self.pixels, dtype), scored)
+            self.predicted = outputs[self.last]
             if spec["task"] == "regression":
                 self.predicted = self.predicted[:, 0] * spec["std"] + spec["mean"]
-            self.last = last
             session.run(tf.global_variables_initializer(), {starts[key]: weights[key] for key in weights})
         return {}
 
     def step(self, batch: dict[str, Any], watched: int = 0, with_slots: bool = False) -> dict[str, Any]:
         """One update. With `watched`, also each layer's output for that many images, and the variables afterwards."""
-        feeds = {self.choices[name]: value for name, value in batch["choices"].items()}
-        images = self.session.run(self.prepared, {self.pixels: batch["pixels"], **feeds})
-        feeds = {self.masks[name]: mask for name, mask in batch["masks"].items()}
-        feeds.update({self.input: images, self.targets: batch["targets"]})
+        feeds = self._feeds(batch)
         shown = self.layers if watched else {self.last: self.layers[self.last]}
         started = time.perf_counter()
         # In one call the average would race the optimizer. On TensorFlow 1 it nearly always wins, so it goes first.
@@ -104,14 +106,24 @@ class TensorFlowPeer:
         if not watched:
             return {**reply, "outputs": layers[self.last]}
         state = {"weights": self.variables, "averages": self.averages, "slots": self.slots if with_slots else {}}
-        outputs = {name: output[:watched] for name, output in {"input": images, **layers}.items()}
+        outputs = {name: output[:watched] for name, output in layers.items()}
         return {**reply, "layers": outputs, **self.session.run(state)}
+
+    def gradients(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """Of the loss without its penalties. Nothing is updated."""
+        return self.session.run(self.data_gradients, self._feeds(batch))
 
     def predict(self, pixels: np.ndarray) -> dict[str, Any]:
         return {"outputs": self.session.run(self.predicted, {self.pixels: pixels})}
 
     def memory(self) -> dict[str, Any]:
         return {"peak": peak_memory()}
+
+    def _feeds(self, batch: dict[str, Any]) -> dict[Any, Any]:
+        choices = {self.choices[name]: value for name, value in batch["choices"].items()}
+        images = self.session.run(self.prepared, {self.pixels: batch["pixels"], **choices})
+        masks = {self.masks[name.partition(".")[0]]: mask for name, mask in batch["masks"].items()}
+        return {**masks, self.input: images, self.targets: batch["targets"]}
 
     def _new_session(self) -> Any:
         if self.session is not None:

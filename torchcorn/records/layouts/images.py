@@ -43,9 +43,9 @@ class ImageRecords:
 
     def __init__(self, paths: Sequence[Path], options: Options, verify: bool = True) -> None:
         files = list(map_in_order(open_record_file, paths, chunk=1))
-        self._paths = [path.absolute() for path in paths]
-        self.options, self._metadata = options, metadata_of(self._paths)
-        self.packed_split = self._metadata.packed_split(self._paths)
+        self.paths = [path.absolute() for path in paths]
+        self.options, self._metadata = options, metadata_of(self.paths)
+        self.packed_split = self._metadata.packed_split(self.paths)
         self.keys, self.format = _first_look(files, options, self._metadata, verify)
         self._form: Form = "packed" if self._metadata.source == MANIFEST_NAME else "encoded" if self.format else "raw"
         self._trained = options.trained.for_form(self._form)
@@ -54,7 +54,7 @@ class ImageRecords:
         self.dtype = "float32" if self.keys.image.kind == "float32" else list_type or "uint8"
         columns = Columns(self.keys, self.format is not None, self.dtype)
         self.shards = Shards(files, verify, columns.add)
-        if problem := self._metadata.wrong_count(self._paths, len(self)):
+        if problem := self._metadata.wrong_count(self.paths, len(self)):
             raise InputError(f"{self._where(len(self) - 1)}: {problem}.")
         self._images = ImageBytes(self.shards, columns.take("spans"), self.keys.image.name, self.dtype)
 
