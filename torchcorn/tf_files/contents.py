@@ -75,10 +75,14 @@ def whole_file(path: Path) -> bytes:
     return path.read_bytes()
 
 
+def is_text(path: Path) -> bool:
+    return _TEXT_GRAPH.match(first_bytes(path)) is not None
+
+
 def read_message(path: Path, name: str) -> Any:
     with naming(path):
         content = whole_file(path)
-        return message_class(name).FromString(binary_graph(content) if _TEXT_GRAPH.match(content[:512]) else content)
+        return message_class(name).FromString(binary_graph(content) if is_text(path) else content)
 
 
 @contextmanager

@@ -73,7 +73,9 @@ def _from_file(path: Path) -> StoredModel:
             case Content.META_GRAPH:
                 return _with_graph(path.with_suffix("") if path.suffix == ".meta" else path, path, {})
         reader = GraphReader(read_message(path, "Graph"))
-        return StoredModel(path, "frozen graph", reader.linked(reader.inlined(reader.listings())))
+        return StoredModel(
+            path, "frozen graph", reader.linked(reader.inlined(reader.listings())), graph_file=path, message="Graph"
+        )
 
 
 def _checkpoint(prefix: Path) -> StoredModel:
@@ -91,4 +93,13 @@ def _with_graph(prefix: Path, meta_file: Path, saved: Tensors) -> StoredModel:
         reader = GraphReader(meta.graph)
         graph = reader.linked(reader.inlined(reader.listings()))
         tensors, keys = restored(graph, saved, meta.saver.restore_op_name)
-    return StoredModel(prefix, "checkpoint", graph, tensors, step=step_in_name(prefix), keys=keys)
+    return StoredModel(
+        prefix,
+        "checkpoint",
+        graph,
+        tensors,
+        step=step_in_name(prefix),
+        keys=keys,
+        graph_file=meta_file,
+        message="MetaGraph",
+    )

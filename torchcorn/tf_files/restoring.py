@@ -8,22 +8,24 @@ import numpy as np
 from torchcorn.tf_files.nodes import Graph, Node, reach
 from torchcorn.tf_files.tensors import Damaged, Tensors
 
+Keys = dict[str, tuple[str, str]]  # For each variable node: the checkpoint's key, and which slice of it, if any.
+
 _RESTORES = ("RestoreV2", "RestoreSlice", "Restore")
 _ASSIGNS = ("Assign", "AssignVariableOp")
 _SPAN = re.compile(r"([0-9]{1,12}),([0-9]{1,12})")
 
 
-def restored(graph: Graph, saved: Tensors, restore_op: str) -> tuple[Tensors, dict[str, str]]:
+def restored(graph: Graph, saved: Tensors, restore_op: str) -> tuple[Tensors, Keys]:
     """The tensors by variable node, and each variable's key. One that no variable takes keeps its key."""
     own = graph.find(restore_op)
     # A script may also hold a Saver that loaded other weights to start from. The file names the one that wrote it.
     runs = reach([own.node], lambda node: [wire.node for wire in node.inputs + node.controls]) if own else None
     tensors: Tensors = {}
-    keys: dict[str, str] = {}
+    keys: Keys = {}
     for variable, key, piece in _assignments([node for node in graph.nodes if runs is None or node in runs]):
         if key in saved:
-            tensors[variable.name], keys[variable.name] = _sliced(saved[key], piece, key), key
-    taken = set(keys.values())
+            tensors[variable.name], keys[variable.name] = _sliced(saved[key], piece, key), (key, piece)
+    taken = {key for key, _ in keys.values()}
     return {key: value for key, value in saved.items() if key not in taken} | tensors, keys
 
 

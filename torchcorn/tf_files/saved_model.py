@@ -16,41 +16,56 @@ from torchcorn.tf_files.stored_model import StoredModel
 from torchcorn.tf_files.tensors import Damaged, type_name
 
 GRAPH_FILE = "saved_model.pb"
+VARIABLES = "variables/variables"
 DEFAULT_SIGNATURE = "serving_default"
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 
 
 def read_saved_model(file: Path) -> StoredModel:
-    folder, meta = file.parent, serving_graph(file)
-    prefix = folder / "variables" / "variables"
+    folder, (number, meta) = file.parent, _serving_graph(file)
+    prefix = folder / VARIABLES
     saved = read_bundle(prefix) if part_of(prefix, ".index").is_file() else {}
     with naming(file):
         reader = GraphReader(meta.graph)
         listings = reader.listings()
         inputs, outputs = _signature(meta)
         object_keys: dict[str, str] = {}
+        call = None
         if not outputs and meta.objects.nodes:
             inputs, outputs = _call_of_root(meta.objects, reader, listings, object_keys, prefix)
+            call = listings[-1].attributes["f"], [name for name, _ in listings[-1].inputs]
         flat = reader.inlined(listings)
         notes = read_keras_notes(folder, meta.objects) if meta.objects.nodes else KerasNotes()
         notes.mark(flat)
         graph = reader.linked(flat)
         tensors, keys = restored(graph, saved, meta.saver.restore_op_name)
-        keys |= {name: key for name, key in object_keys.items() if key in saved}
-        tensors |= {name: saved[keys[name]] for name in object_keys if name in keys}
+        keys |= {name: (key, "") for name, key in object_keys.items() if key in saved}
+        tensors |= {name: saved[key] for name, key in object_keys.items() if key in saved}
         if not saved and any(node.is_variable for node in graph.nodes):
             raise InputError(f"{prefix}.index is missing. A SavedModel needs its variables folder beside {file.name}.")
         ends = [tuple(_wires(graph, names)) for names in (inputs, outputs)]
     return StoredModel(
-        folder, "SavedModel", graph, tensors, ends[0], ends[1], compiled=notes.compiled, notes=notes.lost, keys=keys
+        folder,
+        "SavedModel",
+        graph,
+        tensors,
+        ends[0],
+        ends[1],
+        compiled=notes.compiled,
+        notes=notes.lost,
+        keys=keys,
+        graph_file=file,
+        message="SavedModel",
+        meta_graph=number,
+        added_call=call,
     )
 
 
-def serving_graph(file: Path) -> Any:
+def _serving_graph(file: Path) -> tuple[int, Any]:
     metas = read_message(file, "SavedModel").meta_graphs
     if not metas or not all(meta.graph.node for meta in metas):
         raise InputError(f"{file} is cut short, or is no SavedModel. Copy it again.")
-    return min(metas, key=lambda meta: ("serve" not in meta.info.tags, len(meta.info.tags)))
+    return min(enumerate(metas), key=lambda pair: ("serve" not in pair[1].info.tags, len(pair[1].info.tags)))
 
 
 def _signature(meta: Any) -> tuple[list[str], list[str]]:

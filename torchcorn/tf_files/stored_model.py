@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from torchcorn.tf_files.nodes import Graph, Wire
+from torchcorn.tf_files.restoring import Keys
 from torchcorn.tf_files.tensors import Tensors
 
 Form = Literal["checkpoint", "frozen graph", "SavedModel", "Keras file"]
@@ -23,4 +24,8 @@ class StoredModel:
     compiled: Mapping[str, Any] | None = None  # What Keras's `compile` was given, as Keras wrote it.
     frozen: frozenset[str] = frozenset()  # Variables that Keras does not train.
     notes: tuple[str, ...] = ()  # What the file says of training or precision that the graph does not hold.
-    keys: Mapping[str, str] = field(default_factory=dict, repr=False)  # The checkpoint's key for each variable node.
+    keys: Keys = field(default_factory=dict, repr=False)
+    graph_file: Path | None = None  # Where the graph is, and in which message. Neither is set for a Keras file.
+    message: Literal["Graph", "MetaGraph", "SavedModel"] | None = None
+    meta_graph: int = 0  # Which of a SavedModel's.
+    added_call: tuple[str, list[str]] | None = None  # With no signature: the function, and the nodes passed to it.

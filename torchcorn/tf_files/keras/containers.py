@@ -35,6 +35,10 @@ class KerasFile:
     by_layer: dict[str, NamedArrays] | None = None  # HDF5: the weights of each of the model's own layers, in order.
     by_path: dict[str, np.ndarray | None] | None = None  # An archive: each array, and None for each group.
 
+    @property
+    def is_keras3(self) -> bool:
+        return not self.version.startswith("2")
+
 
 def read_hdf5(path: Path) -> KerasFile:
     with _opened(path) as file:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchcorn.errors import InputError
 from torchcorn.tf_files.keras.activation_ops import activate
@@ -21,7 +21,7 @@ from torchcorn.tf_files.nodes import Listing, link
 from torchcorn.tf_files.stored_model import StoredModel
 from torchcorn.tf_files.tensors import Damaged
 
-LAYER_PATH = "_keras_layer"  # On a layer's last node: its name, after those of the models that hold it.
+PLACE = "_keras_place"  # The attribute that holds a node's Place.
 TRAINING_SETTINGS = ("_initializer", "_regularizer", "_constraint")
 _FRAME = ("name", "trainable", "dtype", "batch_input_shape", "batch_shape", "input_dim", "seed", "autocast", "function")
 _ANY_VALUE = ("synchronized", "fused", "renorm_momentum", "lora_alpha")  # The same numbers either way, or unused.
@@ -32,10 +32,18 @@ _WHEN_OFF = (
 _HALF_POLICIES = ("mixed_float16", "mixed_bfloat16", "float16", "bfloat16")
 
 
+class Place(NamedTuple):
+    """Where Keras itself computes a node's output."""
+
+    path: tuple[str, ...]  # The layer's name, after those of the models that hold it.
+    layer: KerasLayer
+    is_before_activation: bool = False
+
+
 def translate(path: Path, file: KerasFile) -> StoredModel:
     if file.version.startswith(("0", "1")) and not file.version.startswith("0.1."):
         raise InputError(f"{path} was saved by Keras 1. Load it in Keras 2 and save it again.")
-    written = Written(is_keras3=not file.version.startswith("2"))
+    written = Written(file.is_keras3)
     model = read_structure(file.config, written.is_keras3)
     if model.layers is None:
         raise InputError(
@@ -139,7 +147,7 @@ def _call(outer: Emitter, layer: KerasLayer, path: tuple[str, ...], call: Invoca
         return _call_model(emit, path, tensors)
     start = len(written.listings)
     try:
-        result = _write(emit, call)
+        result = _write(emit, call, path)
     except Damaged:
         raise
     except (ValueError, TypeError, KeyError, IndexError, AttributeError, ArithmeticError) as error:
@@ -150,18 +158,18 @@ def _call(outer: Emitter, layer: KerasLayer, path: tuple[str, ...], call: Invoca
             if isinstance(error, Unsupported)
             else f"has settings or inputs that cannot be imported ({error})"
         )
-        sources, attributes = [(tensor.name, 0) for tensor in tensors], {LAYER_PATH: path}
+        sources, attributes = [(tensor.name, 0) for tensor in tensors], {PLACE: Place(path, layer)}
         return [written.add(Listing(emit.scope, f"keras.{layer.kind}", sources, attributes, obstacle=why), None)]
     last = written.listings[-1]
     if len(written.listings) == start or last.name != result.name:
         return [written.add(Listing(emit.scope, "Identity", [(result.name, 0)]), result.shape)]
-    last.name, last.attributes[LAYER_PATH] = written.unique(emit.scope), path
+    last.name, last.attributes[PLACE] = written.unique(emit.scope), Place(path, layer)
     return [Symbol(last.name, result.shape)]
 
 
-def _write(emit: Emitter, call: Invocation) -> Symbol:
+def _write(emit: Emitter, call: Invocation, path: tuple[str, ...]) -> Symbol:
     layer, config = emit.layer, emit.layer.config
-    function = _function_of(layer)
+    function = function_of(layer)
     if function is None:
         if layer.kind == "Lambda" or layer.is_custom:
             raise Unsupported("is Python code, which is never run")
@@ -186,13 +194,15 @@ def _write(emit: Emitter, call: Invocation) -> Symbol:
             one_of(key, settings[key])
     result = function(emit, *call.arguments, **settings)
     activation = config.get("activation")
+    if activation and emit.written.listings[-1].name == result.name and layer.kind != "Activation":
+        emit.written.listings[-1].attributes[PLACE] = Place(path, layer, is_before_activation=True)
     if isinstance(activation, dict) and activation.get("class_name") != "function":  # A layer, such as LeakyReLU(0.1).
         inner = read_structure(activation, emit.written.is_keras3)
-        return _write(replace(emit, layer=inner), Invocation([result], {}))
+        return _write(replace(emit, layer=inner), Invocation([result], {}), path)
     return activate(emit, result, activation["config"] if isinstance(activation, dict) else activation)
 
 
-def _function_of(layer: KerasLayer) -> Callable[..., Symbol] | None:
+def function_of(layer: KerasLayer) -> Callable[..., Symbol] | None:
     if layer.is_custom:
         return None
     if layer.kind in ("TFOpLambda", "SlicingOpLambda"):
@@ -204,7 +214,7 @@ def _function_of(layer: KerasLayer) -> Callable[..., Symbol] | None:
 
 def _is_opaque(layer: KerasLayer) -> bool:
     """Whether it stands as one node, however many results it has."""
-    return layer.layers is None and _function_of(layer) is None
+    return layer.layers is None and function_of(layer) is None
 
 
 @cache
