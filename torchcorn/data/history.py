@@ -56,7 +56,7 @@ def _history(info: RunInfo, run: Run, data: DataSource | None, visited: frozense
     if info.seen or info.data is None:
         return info.seen
     own: tuple[Seen, ...] = (UNKNOWN,)
-    for source in dict.fromkeys(filter(None, (kept_pack(info.data, run.packed_folder), info.data.address, data))):
+    for source in dict.fromkeys(filter(None, (kept_pack(info.data, run.packed_folder), info.data.source, data))):
         with suppress(InputError, OSError):
             if found := tuple(_seen_in(source, info)):
                 own = found

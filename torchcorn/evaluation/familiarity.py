@@ -88,13 +88,13 @@ def _measure(pixels: Tensor) -> _Measures:
     size = [min(side, _SIDE) for side in colours.shape[2:]]
     image = functional.adaptive_avg_pool2d(colours.float(), size)
     # The highlights show the light, whatever share of the frame the subject fills. The 1 keeps black finite.
-    highlights = image.flatten(2).quantile(_TONES[-1], dim=2) + 1
+    highlights = _quantiles(image, _TONES[-1:])[..., 0] + 1
     brightness = highlights.mean(1, keepdim=True)
     light = torch.cat([brightness, highlights / brightness], 1).log()
 
     even = image / image.mean((2, 3), keepdim=True).clamp(min=1)
     planes = even.mean(1, keepdim=True)
-    look = [(planes.flatten(1).quantile(torch.tensor(_TONES), dim=1).T + _DARKEST_TONE).log()]
+    look = [(_quantiles(planes, _TONES)[:, 0] + _DARKEST_TONE).log()]
     if even.shape[1] == 3:
         red, green, blue = even.split(1, 1)
         planes = torch.cat([planes, red - green, (red + green) / 2 - blue], 1)
@@ -106,6 +106,12 @@ def _measure(pixels: Tensor) -> _Measures:
     look.append(_strength(planes - planes.mean((2, 3), keepdim=True)))
     contrast = image.std((2, 3), correction=0).mean(1)
     return _Measures(*(x.double().numpy() for x in (contrast, light, torch.cat(look, 1))))
+
+
+def _quantiles(planes: Tensor, shares: tuple[float, ...]) -> Tensor:
+    """Of each plane. NumPy sorts several times as fast as torch."""
+    ordered = np.sort(planes.flatten(2).contiguous().numpy())
+    return torch.from_numpy(ordered[..., [round(share * (ordered.shape[2] - 1)) for share in shares]])
 
 
 def _strength(detail: Tensor) -> Tensor:

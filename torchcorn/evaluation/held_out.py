@@ -76,7 +76,7 @@ def later_settings(info: RunInfo, data: DataSource, overrides: list[str]) -> Dat
     is_packed = read_manifest(folder.parent if folder.is_file() else folder) is not None
     if info.data and (info.data.packed or (is_packed and layout and layout.form != "packed")):
         cleared += [*LAYOUT_KEYS, "classes"]
-    if not (info.data and info.data.address and folder.resolve() == Path(info.data.address).resolve()):
+    if not (info.data and info.data.source and folder.resolve() == Path(info.data.source).resolve()):
         # The training photos' label file would label any photo of the same name, such as IMG_0001.jpg, and another
         # file may order its columns otherwise. A heading and a decimal mark still apply, if there is a file for them.
         has_sheet = "labels" in data_keys(overrides) or (folder.is_dir() and label_candidates(folder))

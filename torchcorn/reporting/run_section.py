@@ -79,7 +79,7 @@ def run_section(
 def _own_data(info: RunInfo, run: Run) -> DataSource:
     if info.data is None or not (info.data.has_test_split or info.data.folds):
         raise InputError("the run has no test data.")
-    source = kept_pack(info.data, run.packed_folder) if info.data.packed else info.data.address
+    source = kept_pack(info.data, run.packed_folder) if info.data.packed else info.data.source
     if not source:
         raise InputError("its records are not at hand.")
     return source

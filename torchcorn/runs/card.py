@@ -3,7 +3,7 @@
 Version 1 lacks `layout`, `seen` and `assessment`, and reads as their defaults.
 """
 
-import os
+import json
 
 import msgspec
 from msgspec import Struct
@@ -39,8 +39,7 @@ class ModelCard(Struct, frozen=True, kw_only=True):
 
 
 class TrainingData(Struct, frozen=True, kw_only=True):
-    source: str
-    source_bytes: bytes = b""  # Where the path is no valid text, and `source` only spells it out.
+    source: str  # Empty in an export.
     count: int
     fingerprint: str
     has_test_split: bool
@@ -51,11 +50,6 @@ class TrainingData(Struct, frozen=True, kw_only=True):
     quantity: str | None = None  # The heading of the label file's column.
     folds: int = 0
     inherited: int = 0  # How many entries of `RunInfo.seen` come from the run that this one started from.
-
-    @property
-    def address(self) -> str:
-        """Empty in an export."""
-        return os.fsdecode(self.source_bytes) or self.source
 
 
 class Familiar(Struct, frozen=True, kw_only=True):
@@ -101,12 +95,13 @@ class RunInfo(Struct, frozen=True, kw_only=True):
 
 def info_to_parts(info: RunInfo) -> tuple[str, bytes]:
     """JSON, and MessagePack for what grows with the data."""
-    text = msgspec.json.encode(replace(info, seen=(), assessment=None)).decode()
+    # Unlike msgspec, the standard library can write a path that is not UTF-8.
+    text = json.dumps(msgspec.to_builtins(replace(info, seen=(), assessment=None)))
     return text, msgspec.msgpack.encode((info.seen, info.assessment))
 
 
 def info_from_parts(text: str, blob: bytes = b"") -> RunInfo:
-    info = msgspec.json.decode(text, type=RunInfo)
+    info = msgspec.convert(json.loads(text), RunInfo)
     if not blob:
         return info
     seen, assessment = msgspec.msgpack.decode(blob, type=tuple[tuple[Seen, ...], Assessment | None])
@@ -117,4 +112,4 @@ def without_private(info: RunInfo) -> RunInfo:
     """Without the paths of the machine that trained it, for an export."""
     recipe = info.recipe
     recipe = replace(recipe, data=replace(recipe.data, labels=None), train=replace(recipe.train, start_from=None))
-    return replace(info, recipe=recipe, data=info.data and replace(info.data, source="", source_bytes=b""))
+    return replace(info, recipe=recipe, data=info.data and replace(info.data, source=""))

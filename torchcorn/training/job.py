@@ -2,7 +2,6 @@
 
 import glob
 import logging
-import os
 import platform
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -46,7 +45,6 @@ from torchcorn.records.sources.naming import split_named
 from torchcorn.runs.card import ModelCard, RunInfo, TrainingData
 from torchcorn.runs.folder import Run
 from torchcorn.runs.seen import UNKNOWN, Seen
-from torchcorn.terminal import printable
 from torchcorn.training.team import ALONE, Team
 
 logger = logging.getLogger(__name__)
@@ -134,8 +132,7 @@ def prepare_job(
         recipe=recipe.sized_for(len(train)),
         card=card,
         data=TrainingData(
-            source=printable(address),
-            source_bytes=b"" if printable(address) == address else os.fsencode(address),
+            source=address,
             count=len(train),
             fingerprint=dataset.fingerprint,
             has_test_split=has_test,
