@@ -123,7 +123,8 @@ class FitImages(nn.Module):
 def _product(lines: Tensor, taps: Tensor, matrices: Tensor) -> Tensor:
     """Bytes (lines, size) to bytes (outputs, lines)."""
     windows = lines.t().contiguous().index_select(0, taps).view(matrices.shape[0], matrices.shape[2], lines.shape[0])
-    return _rounded(torch.bmm(matrices, windows.double())).clamp(0, 255).to(torch.uint8).flatten(0, 1)
+    # Clamped first: OpenCV drops a number that is added straight after a float64 product.
+    return _rounded(torch.bmm(matrices, windows.double()).clamp(0, 255)).to(torch.uint8).flatten(0, 1)
 
 
 def _rounded(values: Tensor) -> Tensor:
