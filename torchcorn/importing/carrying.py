@@ -1,6 +1,5 @@
-"""A TensorFlow checkpoint's weights, averages, optimizer and step as a checkpoint of ours."""
+"""A TensorFlow model's weights, averages, optimizer and step as a checkpoint of ours."""
 
-import logging
 import math
 from collections.abc import Mapping, Sequence
 
@@ -8,91 +7,152 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcorn.errors import InputError
-from torchcorn.importing.matching import misfit, parameters_in
-from torchcorn.importing.recovery import Traced
-from torchcorn.model.variables import ENDINGS, Variable, slots_of, to_torch
+from torchcorn.data.samples import batch_size_for
+from torchcorn.errors import InputError, some_of
+from torchcorn.importing.graph_training import FoundTraining
+from torchcorn.importing.lowering.values import Weight
+from torchcorn.importing.statistics import measure_statistics
+from torchcorn.model.network import Network
+from torchcorn.model.variables import ENDINGS, Variable, slots_of, variables_of
 from torchcorn.recipe.settings import Recipe
 from torchcorn.runs.card import RunInfo
 from torchcorn.runs.checkpoint import Checkpoint
-from torchcorn.tf_files.bundle import Tensors
-
-logger = logging.getLogger(__name__)
+from torchcorn.tf_files.tensors import Tensors
 
 _SMALLEST_POWER = 1e-30  # Below this, float32 has lost too many digits to count the updates by.
+_LEAST_BATCH = 32  # Smaller batches say little of a mean and a variance.
+
+
+def network_with(
+    recipe: Recipe,
+    shape: Sequence[int],
+    outputs: int,
+    weights: Mapping[str, Weight],
+    pixels: Tensor | None,
+    changed: Tensors | None = None,
+) -> Network:
+    """The network in evaluation mode. Batch norms that come without statistics get those of `pixels`."""
+    dtype = getattr(torch, recipe.train.weight_type)
+    network = Network(recipe, shape, outputs, fresh=False).to(dtype).eval()
+    state, unmeasured = network.state_dict(), dict[str, None]()
+    for variable in variables_of(network.plan):
+        if variable.key not in weights:
+            unmeasured[variable.key.rpartition(".")[0]] = None
+            continue
+        array = (changed or {}).get(variable.key, weights[variable.key].array)
+        if not np.isfinite(array).all():
+            raise InputError(
+                f"{weights[variable.key].name} holds NaN or infinity: that training diverged. Use an "
+                "earlier checkpoint."
+            )
+        state[variable.key].copy_(variable.to_torch(array.reshape(variable.shape), dtype))
+    if unmeasured and (pixels is None or len(pixels) < 2):
+        raise InputError(
+            f"The graph normalises by each batch's own statistics in {some_of([*unmeasured], 3)}, and keeps no moving "
+            "averages that were ever updated. Give --data, with two or more images to measure them on."
+        )
+    if unmeasured and pixels is not None:
+        # In the order of their labels, the batches would each be of one class.
+        mixed = pixels[torch.from_numpy(np.random.default_rng(0).permutation(len(pixels)))]
+        count = math.ceil(len(pixels) / max(batch_size_for(tuple(shape)), _LEAST_BATCH))
+        measure_statistics(network, unmeasured, mixed.tensor_split(count))
+    return network
 
 
 def carry_state(
     info: RunInfo,
-    variables: Sequence[Variable],
+    weights: Mapping[str, Weight],
     tensors: Tensors,
-    traced: Traced | None,
+    training: FoundTraining,
     step_in_name: int | None,
+    pixels: Tensor | None,
     unsaid: list[str],
 ) -> Checkpoint:
     """Adds to `unsaid` whatever the recipe keeps and the checkpoint lacks, and the reverse."""
-    recipe = info.recipe
-    dtype = getattr(torch, recipe.train.weight_type)
-    stored = {variable.key: tensors[variable.name].reshape(variable.shape) for variable in variables}
-    for name in (variable.name for variable in variables if not np.isfinite(stored[variable.key]).all()):
-        raise InputError(f"{name} holds NaN or infinity: that training diverged. Use an earlier checkpoint.")
-    used = {id(tensors[variable.name]) for variable in variables}
-    if unused := [name for name, array in parameters_in(tensors).items() if id(array) not in used]:
-        logger.warning("Left out %d variables outside this network, such as %s.", len(unused), ", ".join(unused[:3]))
+    recipe, card = info.recipe, info.card
+    state = network_with(recipe, card.shape, card.outputs, weights, pixels).state_dict()
+    variables = variables_of(info.plan)
+    if pixels is not None and (measured := sum(variable.key not in weights for variable in variables) // 2):
+        unsaid.append(f"the moving averages of {measured} batch norms: they were measured on {len(pixels):,} images")
 
-    averages = _companions("average", variables, tensors, traced)
+    averages = _companions("average", ENDINGS["average"], weights, tensors, training)
     if averages and not recipe.average.decay:
         unsaid.append("the checkpoint's averages: they are left out, because average.decay is 0")
     elif recipe.average.decay and not averages:
         unsaid.append("averages: the checkpoint holds none, so they start from the weights")
-    averages = stored | averages if averages and recipe.average.decay else {}
-    slots = _optimizer_slots(recipe, variables, tensors, traced, dtype)
+    is_averaged = averages and recipe.average.decay
+    averaged = (
+        network_with(recipe, card.shape, card.outputs, weights, pixels, averages).state_dict() if is_averaged else {}
+    )
+    frozen = set(recipe.model.freeze)
+    trained = [
+        each for each in variables if each.is_trained and frozen.isdisjoint((each.key, each.key.rpartition(".")[0]))
+    ]
+    slots = _optimizer_slots(recipe, trained, weights, tensors, training)
     if slots_of(recipe) and not slots:
-        unsaid.append("the optimizer's state: the checkpoint holds none for it, so it starts from zero")
+        unsaid.append("the optimizer's state: the files hold none for it, so it starts afresh")
 
-    step = _stored_step(recipe, tensors, traced)
-    updates = _adam_updates(recipe, tensors, traced, step)
+    step = _stored_step(recipe, tensors, training)
+    updates = _adam_updates(recipe, tensors, training, step)
     if step is None:
         step = updates if updates is not None else step_in_name or 0
         origin = "Adam's count of updates" if updates is not None else "the number in its name" if step else "zero"
-        unsaid.append(f"the step: the checkpoint holds none, so {origin} stands in for it ({step:,})")
-    if slots and recipe.optimizer.type == "adam":
-        slots |= {f"{key}/step": torch.tensor(float(step if updates is None else updates)) for key in stored}
-    weights, averaged = ({key: to_torch(array, dtype) for key, array in each.items()} for each in (stored, averages))
-    return Checkpoint(step, info, weights, averaged, slots)
+        unsaid.append(f"the step: the files hold none, so {origin} stands in for it ({step:,})")
+    if slots and recipe.optimizer.type in ("adam", "adamw"):
+        slots |= {f"{each.key}/step": torch.tensor(float(step if updates is None else updates)) for each in trained}
+    return Checkpoint(step, info, state, averaged, slots)
 
 
-def _companions(role: str, variables: Sequence[Variable], tensors: Tensors, traced: Traced | None) -> Tensors:
-    """Each variable's average or optimizer slot, by state_dict key, for those that have one."""
-    found = {}
-    for variable in variables:
-        usual = f"{variable.name}/{ENDINGS[role]}"
-        stated = traced.training.companions.get(variable.name, {}).get(role) if traced else None
+def _companions(
+    role: str, ending: str, weights: Mapping[str, Weight], tensors: Tensors, training: FoundTraining
+) -> Tensors:
+    """Each weight's average or optimizer slot, by state_dict key, for those that have one."""
+    found, by_ending = {}, dict[str, list[str]]()
+    for name in (name for name in tensors if name.endswith(f"/{ending}") and name.rpartition("/")[0] not in tensors):
         # An optimizer made inside a variable scope puts that scope before the whole name.
-        scoped = [name for name in tensors if name.endswith(f"/{usual}") and name.rpartition("/")[0] not in tensors]
+        for start in (at + 1 for at, letter in enumerate(name) if letter == "/"):
+            by_ending.setdefault(name[start:], []).append(name)
+    for key, weight in weights.items():
+        usual = f"{weight.name}/{ending}"
+        scoped = by_ending.get(usual, [])
+        stated = training.companions.get(weight.name, {}).get(role)
         name = stated or (usual if usual in tensors or len(scoped) != 1 else scoped[0])
-        if name in tensors and not misfit(variable, tensors[name]):
-            found[variable.key] = tensors[name].reshape(variable.shape)
+        if (
+            name in tensors
+            and tensors[name].dtype.kind == "f"
+            and (array := weight.laid_out(tensors[name])) is not None
+        ):
+            found[key] = array
     return found
 
 
 def _optimizer_slots(
-    recipe: Recipe, variables: Sequence[Variable], tensors: Tensors, traced: Traced | None, dtype: torch.dtype
+    recipe: Recipe,
+    variables: Sequence[Variable],
+    weights: Mapping[str, Weight],
+    tensors: Tensors,
+    training: FoundTraining,
 ) -> dict[str, Tensor]:
-    """torch's slots, less Adam's count. A variable that was never trained gets zeros."""
-    stored = {slot: _companions(slot, variables, tensors, traced) for slot in slots_of(recipe)}
-    if not all(stored.values()):
+    """torch's slots, less Adam's count. A variable that was never trained gets the values that they start with."""
+    stored = {slot: _companions(slot, ending, weights, tensors, training) for slot, ending in slots_of(recipe).items()}
+    # RMSProp's momentum holds the rate, and SGD's does not.
+    kinds = {training.sections.get("optimizer", {}).get("type", recipe.optimizer.type), recipe.optimizer.type}
+    if kinds == {"rmsprop", "sgd"} or not all(stored.values()):
         return {}
+    dtype = getattr(torch, recipe.train.weight_type)
     return {
-        f"{variable.key}/{slot}": to_torch(arrays.get(variable.key, np.zeros(variable.shape)), dtype)
+        f"{each.key}/{slot}": each.to_torch(
+            arrays[each.key].reshape(each.shape) if each.key in arrays else np.full(each.shape, slot == "square_avg"),
+            dtype,
+        )
         for slot, arrays in stored.items()
-        for variable in variables
+        for each in variables
     }
 
 
-def _stored_step(recipe: Recipe, tensors: Tensors, traced: Traced | None) -> int | None:
+def _stored_step(recipe: Recipe, tensors: Tensors, training: FoundTraining) -> int | None:
     counters = [name for name, array in tensors.items() if array.shape == () and array.dtype.kind == "i"]
-    names = [traced.training.step.name] if traced and traced.training.step else []
+    names = [training.step.name] if training.step else []
     names += [*(recipe.model.tf_step or ())[:1], "global_step", *(counters if len(counters) == 1 else ())]
     for name in names:
         if name in tensors and tensors[name].size == 1:
@@ -102,10 +162,9 @@ def _stored_step(recipe: Recipe, tensors: Tensors, traced: Traced | None) -> int
     return None
 
 
-def _adam_updates(recipe: Recipe, tensors: Tensors, traced: Traced | None, step: int | None) -> int | None:
+def _adam_updates(recipe: Recipe, tensors: Tensors, training: FoundTraining, step: int | None) -> int | None:
     """How often Adam has updated: each of its two power variables holds beta ** (updates + 1)."""
-    names: Mapping[str, str] = traced.training.companions.get("", {}) if traced else {}
-    settings = traced.training.sections.get("optimizer", {}) if traced else {}
+    names, settings = training.companions.get("", {}), training.sections.get("optimizer", {})
     at_least = None
     for beta_name in ("beta1", "beta2"):
         power = tensors.get(names.get(f"{beta_name}_power", f"{beta_name}_power"), np.empty(0))

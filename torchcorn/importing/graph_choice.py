@@ -1,81 +1,253 @@
-"""Which of a graph's networks to import: the one that was trained."""
+"""Where a graph's network ends, and which of several to import: the one that was trained."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
-from torchcorn.errors import InputError
-from torchcorn.importing.graph_layers import CannotCarry, FoundNetwork, initial_values, is_weighted, trace_network
-from torchcorn.tf_files.graph import NOTHING, Graph, Node, downstream, upstream
+from torchcorn.errors import InputError, some_of
+from torchcorn.importing.lowering.entries import PLACEHOLDERS, is_source
+from torchcorn.importing.lowering.folding import operation
+from torchcorn.importing.lowering.pipelines import is_delivery
+from torchcorn.importing.probing import Probe, cone, differentiated_name, forward, is_gradient, passed, writers_of
+from torchcorn.tf_files.nodes import Graph, Node, Wire, reach, upstream
+from torchcorn.tf_files.stored_model import StoredModel
 
-CROSS_ENTROPIES = ("SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits")
-_READERS = ("Softmax", "LogSoftmax", "ArgMax", "InTopK", "InTopKV2", "TopKV2")
+Use = Literal["classes", "values", "unknown"]
+
+_PRODUCTS = ("Conv", "Depthwise", "MatMul", "BatchMatMul", "Einsum", "QuantizedConv", "QuantizedMatMul", "_Fused")
+_ENTROPIES = ("SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits")
+_RANKINGS = ("ArgMax", "InTopK", "InTopKV2", "TopKV2", "TopK")
+_TESTS = ("Greater", "GreaterEqual", "Less", "LessEqual", "Equal", "Round")
 _ERRORS = ("Square", "Abs", "Pow", "L2Loss")
-_MOST_TRACED = 64
+_ASIDES = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike", "Switch", "Assert")
+_DETECTING = ("NonMaxSuppression", "CombinedNonMaxSuppression", "TFLite_Detection", "GenerateBoundingBoxProposals")
+_MOST_ENDS = 200
 
 
-def choose_network(graph: Graph, tensors: Mapping[str, np.ndarray], output: str | None = None) -> FoundNetwork:
-    weighted = [node for node in graph.nodes if is_weighted(node)]
-    if not weighted:
-        products = (node for node in graph.nodes if node.op.startswith(("Conv", "MatMul", "Depthwise")))
-        if product := next(products, None):
-            raise CannotCarry(product.input(1), f", which makes the weights of {product.name}")
-        raise InputError("The graph holds no convolution or dense layer. Describe the network with --recipe.")
-    learned = downstream(weighted)
+@dataclass(frozen=True)
+class End:
+    """A tensor that may be the network's output."""
+
+    wire: Wire
+    use: Use = "unknown"
+    rank: int = 3  # From 0, for what a loss reads that was trained on, to 3 for a loose end.
+
+
+@dataclass(frozen=True)
+class Choice:
+    heads: tuple[End, ...]
+    copies: tuple[End, ...] = ()  # The same network again: a tower, or one for evaluation.
+    left_out: tuple[End, ...] = ()
+
+
+def choose_network(model: StoredModel, graph: Graph, output: str | None) -> Choice:
+    products = _products(graph)
+    if not products:
+        for node in (node for node in graph.nodes if node.obstacle):
+            raise InputError(f"Cannot carry over {node}: it {node.obstacle}.")
+        raise InputError("The graph holds no convolution or dense layer, so it is no image model.")
+    learned = reach(products, lambda node: [u for u in node.users if not is_gradient(u) and u.op not in _ASIDES[:6]])
     if output is not None:
-        node = graph.by_name.get(output.partition(":")[0], NOTHING)
-        if node not in learned:
-            raise InputError(f"--output names {output}, which is no output of a layer in this graph.")
-        return trace_network(node.input(0) if node.op in _READERS else node, learned)
-    ends = list(dict.fromkeys(_outputs(graph, learned)))[:_MOST_TRACED]
-    merits = {end: _merit(graph, upstream([end]), tensors) for end in ends}
-    best = [end for end in ends if merits[end] == max(merits.values())]
-    # Towers and evaluation copies share their variables, and so count as one network. So does a network's first part.
-    distinct: dict[frozenset[Node], Node] = {}
-    for end in best:
-        distinct.setdefault(frozenset(node for node in upstream([end]) if node.is_variable), end)
-    whole = [end for variables, end in distinct.items() if not any(variables < other for other in distinct)]
-    if len(whole) != 1:
-        names = ", ".join(end.name for end in whole) or "its last operation"
+        ends = list(_ends(graph, products, learned, set(graph.nodes), ()))
+        return Choice(tuple(_named_end(graph, name.strip(), learned, ends) for name in output.split(",")))
+    _refuse_detector(graph, learned)
+    stated = [wire for wire in model.outputs if wire.node in learned]
+    ends = list(_ends(graph, products, learned, upstream(wire.node for wire in stated) or set(graph.nodes), stated))
+    ends = sorted(ends, key=lambda end: end.rank)[:_MOST_ENDS]
+    reached = {wire: upstream([wire.node]) for wire in {end.wire for end in ends}}
+    kernel_of = {node: frozenset(_stored_in(node.input(1))) or frozenset([node]) for node in products}
+    networks: dict[frozenset[Node], list[End]] = {}
+    for end in ends:
+        kernels = frozenset().union(*(kernel_of[node] for node in reached[end.wire] & products))
+        networks.setdefault(kernels, []).append(end)
+    if not networks:
+        raise InputError("The graph does not say where its network ends. Name the last operation with --output.")
+    # A network's first part is no network of its own, unless a loss was trained on it and on nothing later.
+    whole = {
+        kernels: ends
+        for kernels, ends in networks.items()
+        if not any(kernels < other and (networks[other][0].rank == 0 or ends[0].rank) for other in networks)
+    }
+    variables = {
+        kernels: {node for node in reached[ends[0].wire] if node.is_variable} for kernels, ends in whole.items()
+    }
+    shared = set.intersection(*variables.values())
+    probe = Probe(graph, model.tensors)
+    merits = (
+        {key: (*_merit(probe, each - shared or each), -min(whole[key][0].rank, 1)) for key, each in variables.items()}
+        if len(whole) > 1 and not stated
+        else dict.fromkeys(whole, ())
+    )
+    best = [kernels for kernels in whole if merits[kernels] == max(merits.values())]
+    main = [
+        kernels for kernels in best if not re.search("aux", whole[kernels][0].wire.node.name, re.IGNORECASE)
+    ] or best
+    if (
+        len(main) > 1
+        and not stated
+        and (not frozenset.intersection(*main) or _share_labels([whole[key][0] for key in main]))
+    ):
+        names = ", ".join(whole[kernels][0].wire.node.name for kernels in main)
         raise InputError(f"The graph does not say which network to take. Name its output with --output: {names}.")
-    return trace_network(whole[0], learned)
-
-
-def optimizer_updates(variable: Node) -> list[Node]:
-    return [
-        user for user in variable.users if user.op.startswith(("Apply", "ResourceApply")) and user.input(0) is variable
+    order = {wire: index for index, wire in enumerate(stated)} or {Wire(node): i for i, node in enumerate(graph.nodes)}
+    heads = [_with_use(whole[kernels]) for kernels in main]
+    heads.sort(
+        key=lambda end: (
+            min((order[wire] for wire in order if end.wire.node in cone([wire.node])), default=0)
+            if stated
+            else order.get(end.wire, 0)
+        )
+    )
+    copies = [
+        end
+        for end in whole[main[0]][1:]
+        if len(main) == 1 and reached[end.wire] & products != reached[heads[0].wire] & products
     ]
+    return Choice(tuple(heads), tuple(copies), tuple(whole[kernels][0] for kernels in best if kernels not in main))
 
 
-def _outputs(graph: Graph, learned: set[Node]) -> Iterator[Node]:
-    """What a loss or a prediction reads, with the losses that were trained on first. Else the graph's loose ends."""
-    readers = [node for node in graph.nodes if node in learned and _output_read_by(node, learned) in learned]
-    readers.sort(key=lambda node: (node not in graph.differentiated, node.op not in CROSS_ENTROPIES))
-    later = downstream(readers)
-    yield from (end for node in readers if (end := _output_read_by(node, learned)) not in later)
-    if not readers:
-        for node in graph.nodes:
-            if node in learned and all(user.is_gradient for user in node.users):
-                yield node
+def shapeless_image(heads: Sequence[End]) -> Wire | None:
+    """A placeholder of unknown shape may be the image or a keep probability. The image reaches the most layers."""
+    nodes = upstream(end.wire.node for end in heads)
+    fed = [node for node in nodes if node.op in PLACEHOLDERS]
+    if any(is_delivery(node) or is_source(Wire(node)) for node in nodes) or any(
+        node.shape() not in (None, (), (1,)) for node in fed
+    ):
+        return None
+    floats = sorted((node for node in fed if node.attributes.get("dtype") != "bool"), key=lambda node: node.name)
+    return Wire(max(floats, key=lambda node: len(forward([node]) & nodes))) if floats else None
 
 
-def _output_read_by(node: Node, learned: set[Node]) -> Node:
-    if node.op in CROSS_ENTROPIES or node.op in _READERS:
-        return node.input(0)
-    difference = node.input(0) if node.op in _ERRORS else node
-    if node.op == "SquaredDifference" or (node.op in _ERRORS and difference.op == "Sub"):
-        sides = [source for source in difference.inputs if source in learned]
-        return sides[0] if len(sides) == 1 else NOTHING
-    return NOTHING
+def _products(graph: Graph) -> set[Node]:
+    products = {node for node in graph.nodes if node.op.startswith(_PRODUCTS) and not is_gradient(node)}
+    sources = (node for node in graph.nodes if node.op in PLACEHOLDERS or is_delivery(node) or is_source(Wire(node)))
+    return (products & forward(sources)) or products
 
 
-def _merit(graph: Graph, network: set[Node], tensors: Mapping[str, np.ndarray]) -> tuple[bool, bool, bool]:
+def _stored_in(kernel: Node) -> set[Node]:
+    nodes = cone([kernel])
+    return {node for node in nodes if node.is_variable and node.attributes.get("dtype") != "bool"} or {
+        node for node in nodes if node.op == "Const" and np.ndim(node.attributes.get("value")) > 1
+    }
+
+
+def _refuse_detector(graph: Graph, learned: set[Node]) -> None:
+    signs = [str(node) for node in graph.nodes if node.op.startswith(_DETECTING)]
+    signs += [name for name in ("detection_boxes", "detection_scores") if graph.find(name)]
+    if signs:
+        raise InputError(
+            f"This model is a detector: it holds {some_of(signs)}. torchcorn imports networks that give classes or "
+            "values for a whole image, and no boxes."
+        )
+
+
+def _named_end(graph: Graph, name: str, learned: set[Node], ends: list[End]) -> End:
+    wire = graph.find(name)
+    if wire is None or wire.node not in learned:
+        raise InputError(f"--output names {name}, which is no output of a layer in this graph.")
+    end = _before_softmax(End(wire.node.inputs[0], "classes") if wire.node.op in _RANKINGS else End(wire))
+    return _with_use([*(each for each in sorted(ends, key=lambda each: each.rank) if each.wire == end.wire), end])
+
+
+def _with_use(ends: list[End]) -> End:
+    """Outputs that are ranked anywhere are class scores, whatever loss they were trained on."""
+    uses = {end.use for end in ends if end.wire == ends[0].wire}
+    return replace(ends[0], use="classes" if "classes" in uses else "values" if "values" in uses else "unknown")
+
+
+def _before_softmax(end: End) -> End:
+    wire = passed(end.wire) if end.wire.node.op == "Identity" else end.wire
+    is_softmax = wire.node.op in ("Softmax", "LogSoftmax") and wire.node.inputs
+    return replace(end, wire=wire.node.inputs[0], use="classes") if is_softmax else replace(end, wire=wire)
+
+
+def _ends(
+    graph: Graph, products: set[Node], learned: set[Node], within: set[Node], stated: Sequence[Wire]
+) -> Iterator[End]:
+    """What a loss, a ranking or a threshold reads after the last weights, and what nothing reads."""
+    tail = [node for node in graph.nodes if node in learned and node in within]
+    inner = upstream(node.input(0) for node in products)
+    labels = forward(node for node in graph.nodes if node not in inner and _may_be_labels(node)) - learned
+    trained = {differentiated_name(node) for node in graph.nodes}
+    readings = {node: end for node in tail if node not in inner and (end := _read_by(node, learned, labels))}
+    later = forward(user for node in readings for user in node.users if not is_gradient(user))
+    for node, end in readings.items():
+        if node not in later:
+            is_loss = node.op not in (*_RANKINGS, *_TESTS) or "logistic_loss" in node.name
+            is_trained = any(each.name in trained for each in (node, end.wire.node)) and is_loss
+            yield _before_softmax(replace(end, rank=0 if is_trained else 1 if is_loss else 2))
+    loose = (Wire(node) for node in tail if all(is_gradient(user) or _is_aside(user) for user in node.users))
+    for wire in stated or loose:
+        if wire.node not in later and wire.node not in readings and not _is_aside(wire.node):
+            yield _before_softmax(End(wire))
+
+
+def _may_be_labels(node: Node) -> bool:
+    return is_delivery(node) or (node.op in PLACEHOLDERS and node.shape() != ())
+
+
+def _is_aside(node: Node) -> bool:
+    return node.op in _ASIDES or node.op.endswith("Summary") or node.op.startswith("Assign")
+
+
+def _read_by(node: Node, learned: set[Node], labels: set[Node]) -> End | None:
+    op, sides = operation(node), [wire for wire in node.inputs if wire.node in learned]
+    if not sides:
+        return None
+    is_difference = op == "SquaredDifference" or (op == "Sub" and any(user.op in _ERRORS for user in node.users))
+    has_labels = any(wire.node in labels or (is_delivery(wire.node) and wire.port) for wire in node.inputs)
+    if op in _RANKINGS:
+        return End(sides[0], "classes")
+    if op in _ENTROPIES or op == "Log":
+        return End(_probabilities(sides[0], learned), "classes")
+    if len(sides) == 1 and is_difference and len(node.inputs) == 2:
+        return End(sides[0], "values")
+    if "logistic_loss" in node.name and op != "ZerosLike":
+        return End(_probabilities(sides[0], learned), "classes")
+    if op in _TESTS and not any(operation(user) == "Select" for user in node.users):
+        return End(sides[0])
+    return End(_probabilities(sides[0], learned)) if has_labels and op in ("Mul", "Sub") else None
+
+
+def _probabilities(wire: Wire, learned: set[Node]) -> Wire:
+    """The softmax or sigmoid behind the clipping and reshaping that a loss puts before its logarithm."""
+    if wire.node.op == "Reshape" and wire.node.input(1).op.startswith("Concat") and wire.node.inputs[0].node in learned:
+        wire = wire.node.inputs[0]  # Cross-entropy's own flattening of the outer axes.
+    found, seen = wire, set()
+    while found not in seen and found.node.op not in ("Softmax", "Sigmoid"):
+        seen.add(found)
+        sides = [each for each in found.node.inputs if each.node in learned]
+        if (
+            operation(found.node) in ("Add", "Sub", "Maximum", "Minimum", "ClipByValue", "Reshape") and len(sides) == 1
+        ) or (found.node.input(1).op == "Sum" and sides):
+            found = sides[0]
+    return found if found.node.op in ("Softmax", "Sigmoid") else wire
+
+
+def _share_labels(ends: list[End]) -> bool:
+    """Heads that were trained towards the same labels are rivals, or aids to training, and no separate outputs."""
+    found = []
+    for end in ends:
+        for entropy in (user for user in end.wire.node.users if user.op in _ENTROPIES):
+            wires = [wire for node in cone([entropy.input(1)]) for wire in node.inputs] + [entropy.inputs[1]]
+            is_sliced = any(
+                wire.node.op in ("Split", "Unpack")
+                or (wire.node.op == "StridedSlice" and wire.node.input(0).op != "Shape")
+                for wire in wires
+            )
+            found += [] if is_sliced else [frozenset(wire for wire in wires if _may_be_labels(wire.node))]
+    return len(found) == len(ends) and len(set(found)) == 1
+
+
+def _merit(probe: Probe, variables: set[Node]) -> tuple[bool, bool]:
     """A notebook cell that is run twice leaves a second network and optimizer, so the saved values count first."""
-    variables = [node for node in network if node.is_variable]
-    updates = [update for variable in variables for update in optimizer_updates(variable)]
-    slots = [source for update in updates for source in update.inputs[1:3] if source.is_variable]
-    starts = ((tensors.get(node.name), initial_values(node)[1]) for node in variables + slots)
+    updates = [update for variable in variables for update in writers_of(variable, "Apply")]
+    slots = [wire.node for update in updates for wire in update.inputs[1:3] if wire.node.is_variable]
+    starts = ((probe.tensors.get(node.name), probe.initial_values(node)[1]) for node in [*variables, *slots])
     has_moved = any(
         value is not None and start is not None and not np.allclose(value, start, 1e-6, 0) for value, start in starts
     )
-    return has_moved, bool(updates), not graph.differentiated.isdisjoint(network)
+    return has_moved, bool(updates)

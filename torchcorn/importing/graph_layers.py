@@ -1,177 +1,270 @@
-"""A sequential network, read from a graph by walking from its output back to its input."""
+"""A graph's network as layers: what it does in prediction, with the dropouts and decays that it has in training."""
 
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
-from torchcorn.errors import InputError
-from torchcorn.tf_files.graph import (
-    ADDS,
-    DIVIDES,
-    NOTHING,
-    Node,
-    constant,
-    operands,
-    scaled,
-    tidy,
-    upstream,
-    values_of,
-)
+from torchcorn.errors import InputError, some_of
+from torchcorn.importing.graph_choice import Choice, End, Use, choose_network, shapeless_image
+from torchcorn.importing.lowering.arranging import arranged, make, viewed
+from torchcorn.importing.lowering.entries import Entry, OpenShape, ShapeFound
+from torchcorn.importing.lowering.folding import operation
+from torchcorn.importing.lowering.formula_ops import settle
+from torchcorn.importing.lowering.fusing import FILTERS, fused
+from torchcorn.importing.lowering.values import CannotCarry, Flow, Held, Made, Weight, common_images, in_order
+from torchcorn.importing.lowering.walk import Walk, is_known_operation
+from torchcorn.importing.probing import Probe, cone, forward
+from torchcorn.importing.statistics import moving_average
+from torchcorn.recipe.layer_rules import Shape, spell
+from torchcorn.tf_files.nodes import Graph, Wire, upstream
+from torchcorn.tf_files.stored_model import StoredModel
 
-_RESHAPES = ("Reshape", "Squeeze", "ExpandDims")
-_POOLS = {"MaxPool": "max_pool", "AvgPool": "average_pool"}
-_CARRIED = "convolution, bias, ReLU, max and average pooling, LRN, dropout and dense layers, one after another"
-
-
-class CannotCarry(InputError):
-    """The graph holds something that a recipe cannot express."""
-
-    def __init__(self, node: Node, detail: str = "") -> None:
-        super().__init__(f"Cannot carry over {node}{detail}. torchcorn imports {_CARRIED}.")
-
-
-@dataclass(frozen=True)
-class FoundLayer:
-    table: dict[str, Any]  # As in a recipe, less what the variables themselves tell.
-    node: Node
-    entry: Node  # What it is fed.
-    weight: Node | None = None
-    bias: Node | None = None
+_MOST_HEADS = 32  # Rows of one output. More are a detector's boxes, or a map.
+_USUAL_DECAY = 0.99
+_CONTROL = ("Identity", "Switch", "Merge", "RandomUniform", "PlaceholderWithDefault")
 
 
 @dataclass(frozen=True)
 class FoundNetwork:
-    layers: tuple[FoundLayer, ...]
-    output: Node
+    end: Made
+    choice: Choice
+    use: Use
+    is_several: bool  # It has several heads, side by side.
+    had_softmax: bool  # Its output tensor comes after a softmax that the layers leave out.
+    entry: Entry
+    delivery: tuple[Wire, Held] | None  # Where a pipeline hands the image over.
+    switches: dict[Wire, bool]  # As they stand in prediction.
+    probe: Probe
+    notes: tuple[str, ...]
 
     @property
-    def variables(self) -> tuple[Node, ...]:
-        return tuple(variable for layer in self.layers for variable in (layer.weight, layer.bias) if variable)
+    def layers(self) -> list[Made]:
+        return in_order(self.end)
 
 
-def is_weighted(node: Node) -> bool:
-    return node.op in ("MatMul", "Conv2D") and node.input(1).is_variable and not node.is_gradient
+@dataclass(frozen=True)
+class _Followed:
+    walk: Walk
+    end: Made
+    is_several: bool
+    had_softmax: bool
+
+    @property
+    def training_signs(self) -> int:
+        layers = in_order(self.end)
+        dropouts = sum(made.kind == "dropout" and made.settings["keep"] < 1 for made in layers)
+        return (
+            dropouts
+            + sum(bool(made.statistics or (made.note and made.kind == "crop")) for made in layers)
+            + sum("augmentation" in note for note in self.walk.notes)
+        )
 
 
-def trace_network(output: Node, learned: set[Node]) -> FoundNetwork:
-    """`learned` holds every node that depends on a weight. Before those, the walk ends where the layers do."""
-    layers: list[FoundLayer] = []
-    node, seen = output, set()
-    while node not in seen:
-        seen.add(node)
-        if layer := _layer_ending_at(node):
-            layers.append(layer)
-            node = layer.entry
-        elif node.op in _RESHAPES:
-            _check_reshape(node, bool(layers) and node in learned)
-            node = node.input(0)
-        elif node.op == "Cast" and node in learned and node.attribute("DstT").type in (1, 2):
-            node = node.input(0)
-        elif node in learned:
-            advice = "" if layers else ". If the network ends earlier, name its last operation with --output"
-            raise CannotCarry(node, _other_operations(node, learned) + advice)
-        else:
-            return FoundNetwork(tuple(reversed(layers)), output)
-    raise CannotCarry(node, ", which is part of a loop")
+def find_network(
+    model: StoredModel, graph: Graph, start: str | None, output: str | None, shape: Shape | None
+) -> FoundNetwork:
+    choice = choose_network(model, graph, output)
+    if start is not None and (graph.find(start) is None):
+        raise InputError(f"--input names {start}, which is not in this graph.")
+    wire = None if start is None else graph.find(start)
+    options = [choice.heads, *((copy,) for copy in choice.copies[:3])]
+    if wire is not None:
+        options = [heads for heads in options if wire.node in upstream(end.wire.node for end in heads)]
+        if not options:
+            raise InputError(f"--input names {start}, which does not lead to {choice.heads[0].wire.node.name}.")
+    errors = []
+    for heads in options:
+        try:
+            others = tuple(end for end in (*choice.heads, *choice.copies) if end not in heads)
+            heads = tuple(replace(end, use=first.use) for end, first in zip(heads, choice.heads, strict=True))
+            return _network(
+                model, graph, replace(choice, heads=heads, copies=others), wire or shapeless_image(heads), shape
+            )
+        except CannotCarry as error:
+            errors.append(_with_advice(error, heads))
+    raise errors[0]
 
 
-def _layer_ending_at(node: Node) -> FoundLayer | None:
-    bias, product = operands(node, (*ADDS, "BiasAdd"), lambda source: source.is_variable)
-    if is_weighted(product):
-        return replace(_weighted(product), bias=bias)
-    if is_weighted(node):
-        return _weighted(node)
-    if node.op == "Relu":
-        return FoundLayer({"type": "relu"}, node, node.input(0))
-    if node.op in _POOLS:
-        window = {"kernel": _window(node, "ksize"), "stride": _window(node, "strides"), "padding": _padding(node)}
-        return FoundLayer({"type": _POOLS[node.op], **window}, node, node.input(0))
-    if node.op == "Mean" and sorted(values_of(node.input(1))) == [1, 2]:
-        return FoundLayer({"type": "global_pool"}, node, node.input(0))
-    if node.op == "LRN":
-        stated = [name for name in ("bias", "alpha", "beta") if name in node.attributes]
-        table: dict[str, float] = {name: float(str(np.float32(node.attribute(name).f))) for name in stated}
-        radius = node.attribute("depth_radius").i if "depth_radius" in node.attributes else 5
-        return FoundLayer({"type": "lrn", "radius": radius, **table}, node, node.input(0))
-    if node.op == "Merge" and len(node.inputs) == 2:
-        # tf.layers.dropout with a `training` flag: one branch drops, and the other passes the same tensor on.
-        for dropping, passing in (node.inputs, node.inputs[::-1]):
-            if (layer := _dropout(dropping)) and layer.entry is passing:
-                return layer
-    return _dropout(node)
+def _network(model: StoredModel, graph: Graph, choice: Choice, start: Wire | None, shape: Shape | None) -> FoundNetwork:
+    used, trained = _both_ways(Walk(graph, model.tensors, start=start, given_shape=shape), choice.heads)
+    walk, notes = used.walk, list(used.walk.notes)
+    probe = Probe(graph, model.tensors, (trained or used).walk.switches)
+    if trained:
+        notes += [note for note in trained.walk.notes if note not in notes]
+        is_whole = _graft(used.end, trained.end)
+    if walk.switches and not (trained and is_whole):
+        setting = some_of([f"{wire.node.name} = {value}" for wire, value in walk.switches.items()])
+        notes.append(f"what else the graph does in training: this is what it does with {setting}")
+    holder = Made("end", (used.end,), used.end.shape, used.end.node)
+    within = upstream(end.wire.node for end in choice.heads)
+    for made in in_order(holder):
+        if made.kind == "batch_norm":
+            _settle_statistics(made, probe, within, walk.entries[-1].images.count == 1 and not walk.deliveries)
+    delivery = walk.deliveries[-1] if walk.deliveries else None
+    end, became = fused(used.end, {delivery[1].made} if delivery else set())
+    layers = in_order(end)
+    if len(inputs := [made for made in layers if made.kind == "input"]) > 1:
+        raise CannotCarry(
+            end.node, f"it takes {some_of([made.node.name for made in inputs])}, but a model takes one image"
+        )
+    if not any(made.kind in FILTERS for made in layers):
+        raise InputError(f"No convolution or dense layer lies between {inputs[0].node.name} and {end.node.name}.")
+    if delivery:
+        delivery = delivery[0], replace(delivery[1], made=became.get(delivery[1].made, delivery[1].made))
+    use = "classes" if used.had_softmax else choice.heads[0].use
+    entry = inputs[0].settings["entry"]
+    return FoundNetwork(
+        end, choice, use, used.is_several, used.had_softmax, entry, delivery, walk.switches, probe, tuple(notes)
+    )
 
 
-def _weighted(node: Node) -> FoundLayer:
-    if node.attribute("transpose_a").b or node.attribute("transpose_b").b:
-        raise CannotCarry(node, ", which transposes an operand")
-    if any(rate != 1 for rate in node.attribute("dilations").list.i):
-        raise CannotCarry(node, ", which is dilated")
-    table: dict[str, Any] = {"type": "dense"}
-    if node.op == "Conv2D":
-        table = {"type": "conv", "stride": _window(node, "strides"), "padding": _padding(node)}
-    return FoundLayer(table, node, node.input(0), node.input(1))
+def _both_ways(walk: Walk, heads: Sequence[End]) -> tuple[_Followed, _Followed | None]:
+    """In prediction and in training. Prediction is the setting of the switches with less chance in it."""
+    flipped, walks = None, [walk]
+    try:
+        usual = _follow(walks, heads)
+    except CannotCarry:
+        # A switch that is on by default may lead to noise that only training uses.
+        if not any(walks[-1].switches.values()):
+            raise
+        with suppress(CannotCarry):
+            flipped = _follow([replace(_afresh(walk), is_flipped=True)], heads)
+        if (
+            flipped is None
+            or flipped.training_signs
+            or not all("train" in wire.node.name.lower() for wire in flipped.walk.switches)
+        ):
+            raise
+        return flipped, None
+    if usual.walk.switches:
+        with suppress(InputError):
+            flipped = _follow([replace(_afresh(usual.walk), is_flipped=True)], heads)
+    return (flipped, usual) if flipped and flipped.training_signs < usual.training_signs else (usual, flipped)
 
 
-def _window(node: Node, attribute: str) -> int | list[int]:
-    if node.attribute("data_format").s not in (b"", b"NHWC"):
-        raise CannotCarry(node, ", which takes channels first")
-    sizes = list(node.attribute(attribute).list.i)
-    if len(sizes) != 4 or sizes[0] != 1 or sizes[3] != 1:
-        raise CannotCarry(node, ", whose window spans images or channels")
-    return sizes[1] if sizes[1] == sizes[2] else sizes[1:3]
+def _afresh(walk: Walk) -> Walk:
+    return Walk(walk.graph, walk.tensors, walk.is_flipped, walk.start, walk.given_shape, walk.shown_shape)
 
 
-def _padding(node: Node) -> str:
-    if (padding := node.attribute("padding").s) not in (b"SAME", b"VALID"):
-        raise CannotCarry(node, ", whose padding is neither SAME nor VALID")
-    return padding.decode().lower()
+def _follow(walks: list[Walk], heads: Sequence[End]) -> _Followed:
+    """Adds a walk to the list each time that the graph shows more of the image's shape."""
+    is_guess = False
+    while True:
+        try:
+            values = [walks[-1].value(end.wire) for end in heads]
+            break
+        except ShapeFound as found:
+            if len(walks) > 4:
+                raise OpenShape from None
+            walks.append(replace(_afresh(walks[-1]), shown_shape=found.sizes))
+            is_guess = found.is_guess
+    entry = walks[-1].entries[-1] if walks[-1].entries else None
+    if entry and entry.wanted and not walks[-1].given_shape:
+        raise OpenShape
+    if entry and is_guess:
+        walks[-1].notes.append(f"the images' size: {spell(entry.image)} fits the layers evenly; --shape gives another")
+    outputs = [_output(value, end.wire) for value, end in zip(values, heads, strict=True)]
+    node, rows = heads[0].wire.node, [made for made, _, _ in outputs]
+    common_images([value for value in values if isinstance(value, Flow)], node)
+    end = rows[0] if len(rows) == 1 else make("concat", rows, node)
+    return _Followed(walks[-1], end, len(rows) > 1 or outputs[0][1], outputs[0][2])
 
 
-def _dropout(node: Node) -> FoundLayer | None:
-    """tf.nn.dropout is x / keep * floor(keep + uniform) up to 1.13; later it compares the draw with the rate."""
-    mask, kept = operands(node, "Mul", lambda source: source.op in ("Floor", "Cast"))
-    if node.op in ("Select", "SelectV2") and constant(node.input(2)) == 0:
-        mask, kept = node.input(0), node.input(1)
-    test = mask.input(0) if mask.op in ("Floor", "Cast") else mask
-    draw, threshold = operands(test, (*ADDS, "GreaterEqual"), _is_uniform)
-    if draw is NOTHING or kept.op not in ("Mul", *DIVIDES):
-        return None
-    keep = constant(threshold)
-    if keep is not None and test.op == "GreaterEqual":
-        keep = tidy(1 - keep)
-    if keep is not None and abs((scaled(kept) or (kept, 1.0))[1] * keep - 1) > 1e-5:
-        return None
-    return FoundLayer({"type": "dropout", "keep": keep}, node, kept.input(0))
+def _output(value: object, wire: Wire) -> tuple[Made, bool, bool]:
+    """One row for each image, short of a last softmax; whether it was several rows; and whether it had that softmax."""
+    if not isinstance(value, Flow):
+        raise CannotCarry(wire.node, "no image reaches it")
+    flow = settle(value)
+    sizes = [size for size in flow.shape if size > 1]
+    is_dense = any(made.kind == "dense" for made in in_order(flow.made)[-6:])
+    if len(sizes) > 2 or (len(sizes) == 2 and (sizes[0] > _MOST_HEADS or (len(flow.shape) == 4 and not is_dense))):
+        raise InputError(
+            f"{wire.node} gives a map of {spell(sizes)} for each image, as a detector or a segmenter does. torchcorn "
+            "imports networks that give classes or values for a whole image. If this one has such an output, name it "
+            "with --output."
+        )
+    if had_softmax := flow.made.kind in ("softmax", "log_softmax") and flow.view is None:
+        flow = replace(flow, made=flow.made.inputs[0], wire=None)
+    row = viewed(flow, flow.positions().reshape(1, math.prod(flow.shape)))
+    return arranged(replace(row, wire=flow.wire), wire.node), len(sizes) == 2, had_softmax
 
 
-def _is_uniform(node: Node) -> bool:
-    return "RandomUniform" in (node.op, node.input(0).op, node.input(0).input(0).op)
+def _graft(used: Made, trained: Made) -> bool:
+    """Give prediction's layers the dropouts and statistics of training. Returns whether that is all that differs."""
+    is_whole, seen, copies = True, set(), dict[Made, Made]()
+    pending = [(used, trained)]
+    while pending:
+        ours, theirs = pending.pop()
+        if ours in seen:
+            continue
+        seen.add(ours)
+        if (ours.kind, ours.shape, len(ours.inputs)) != (theirs.kind, theirs.shape, len(theirs.inputs)):
+            is_whole = False
+            continue
+        if ours.kind == "dropout":
+            ours.settings, ours.note = theirs.settings, theirs.note
+        elif ours.kind == "batch_norm" and theirs.statistics and not ours.statistics:
+            ours.settings |= {key: theirs.settings[key] for key in ("decay", "variance") if key in theirs.settings}
+            ours.trained_on = theirs.statistics
+        elif ours.kind != "input":
+            is_whole &= ours.settings == theirs.settings
+        inputs = list(ours.inputs)
+        for position, source in enumerate(theirs.inputs):
+            if (
+                source.kind == "dropout"
+                and inputs[position].kind != "dropout"
+                and source.shape == inputs[position].shape
+            ):
+                inputs[position] = copies.setdefault(
+                    source, replace(source, inputs=(inputs[position],), tensor=None, bypass=None)
+                )
+            pending.append((inputs[position], source))
+        ours.inputs = tuple(inputs)
+    return is_whole
 
 
-def _check_reshape(node: Node, is_between_layers: bool) -> None:
-    """Between layers, only flattening each image leaves the numbers where the layer list has them."""
-    before, after = node.input(0).shape(), node.shape()
-    if not (is_between_layers and before and after) or before[1:] == after[1:]:
+def _settle_statistics(made: Made, probe: Probe, within: set, is_alone: bool) -> None:
+    """Find the moving averages of a batch norm that the graph runs in training mode, and their decay."""
+    statistics = made.statistics or made.trained_on
+    found = [moving_average(probe, wires, made.shape[-1], within) for wires in statistics or ()]
+    decay = next((each.decay for each in found if each and each.decay is not None), _USUAL_DECAY)
+    made.settings.setdefault("decay", decay)
+    if made.statistics is None:
         return
-    is_known = min(before[1:] + after[1:]) > 0
-    if len(after) != 2 or (is_known and np.prod(before[1:]) != after[1]):
-        raise CannotCarry(node, ", which does more than flatten each image")
+    if "running_mean" not in made.weights and found[0] and found[1]:
+        made.weights |= {
+            "running_mean": Weight(found[0].known, np.ravel),
+            "running_var": Weight(found[1].known, np.ravel),
+        }
+    averages = [made.weights[part].array for part in ("running_mean", "running_var") if part in made.weights]
+    if averages and not averages[0].any() and ((averages[1] == 1).all() or not averages[1].any()):  # Never updated.
+        del made.weights["running_mean"], made.weights["running_var"]
+    if is_alone and "running_mean" not in made.weights and len(made.shape) == 3:  # A batch is one image.
+        kept = {key: made.settings[key] for key in ("epsilon", "scale", "centre")}
+        made.kind, made.settings, made.statistics = "layer_norm", kept | {"over": "pixels"}, None
 
 
-def _other_operations(node: Node, learned: set[Node]) -> str:
-    """Name the remaining obstacles too, so that they need not be found one by one."""
-    known = {*_RESHAPES, *_POOLS, *ADDS, *DIVIDES, node.op}
-    known |= {"MatMul", "Conv2D", "BiasAdd", "Relu", "LRN", "Mul", "Shape", "StridedSlice", "Pack", "RandomUniform"}
-    known |= {"Floor", "Cast", "GreaterEqual", "SelectV2", "Sub", "Prod", "Slice", "Merge"}
-    others = sorted({earlier.op for earlier in upstream([node]) & learned} - known)
-    return f", nor {', '.join(others)} before it" if others else ""
+def _with_advice(error: CannotCarry, heads: Sequence[End]) -> InputError:
+    """Name the remaining obstacles too, so that they need not be found one by one, and the ways around."""
+    nodes = upstream(end.wire.node for end in heads)
+    later = (forward([error.node]) & nodes) - {error.node}
+    others = sorted(
+        {node.op for node in later if not is_known_operation(operation(node)) and operation(node) not in _CONTROL}
+        - {error.node.op}
+    )
+    advice = f" It also holds {', '.join(others[:8])}." if others else ""
+    is_product = lambda node: operation(node) in ("Conv2D", "DepthwiseConv2dNative", "MatMul")  # noqa: E731
+    if not any(map(is_product, cone([error.node]))):
+        start = next(_later_starts(error, nodes), error.node.name)
+        advice += f" To start after it, give --input {start}, and prepare the images that way yourself."
+    elif not any(map(is_product, later)) and not is_product(error.node):
+        advice += " If the network ends earlier, name its last operation with --output."
+    return InputError(f"{error}{advice}")
 
 
-def initial_values(variable: Node) -> tuple[float | None, float | None]:
-    """The deviation of the truncated normal that a variable starts from, and the constant. One at most is known."""
-    assigns = (user for user in variable.users if user.name == f"{variable.name}/Assign")
-    start = next(assigns, NOTHING).input(1)
-    _, spread = operands(start, ADDS, lambda mean: constant(mean) == 0)
-    draw, deviation = scaled(spread) or (NOTHING, 0.0)
-    return deviation if draw.op == "TruncatedNormal" else None, constant(start)
+def _later_starts(error: CannotCarry, nodes: set) -> Iterator[str]:
+    if error.node not in nodes:
+        yield from sorted(node.name for node in nodes if node.op.startswith(("QueueDequeue", "IteratorGetNext")))

@@ -1,234 +1,230 @@
 """How a graph trains its network: loss, penalties, optimizer, schedule and average. What it cannot tell, it says."""
 
-from collections.abc import Iterator, Mapping
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from torchcorn.importing.graph_choice import CROSS_ENTROPIES, optimizer_updates
+from torchcorn.errors import some_of
 from torchcorn.importing.graph_layers import FoundNetwork
-from torchcorn.tf_files.graph import (
-    ADDS,
-    DIVIDES,
-    NOTHING,
-    Graph,
-    Node,
-    constant,
-    downstream,
-    operands,
-    scaled,
-    tidy,
-    upstream,
-)
+from torchcorn.importing.graph_loss import penalty_rate, read_loss
+from torchcorn.importing.lowering.fusing import FILTERS
+from torchcorn.importing.lowering.values import tidy
+from torchcorn.importing.probing import Probe, cone, passed, readers_of, writers_of
+from torchcorn.model.variables import STATISTICS
+from torchcorn.tf_files.nodes import Node, Wire, reach, upstream
 
-# The position of each input of TensorFlow's update operations.
-_OPTIMIZERS: dict[str, dict[str, int]] = {
-    "GradientDescent": {"rate": 1, "gradient": 2},
-    "Momentum": {"momentum_buffer": 1, "rate": 2, "gradient": 3, "momentum": 4},
-    "Adam": {"exp_avg": 1, "exp_avg_sq": 2, "beta1_power": 3, "beta2_power": 4, "rate": 5}
-    | {"beta1": 6, "beta2": 7, "epsilon": 8, "gradient": 9},
+# The inputs of TensorFlow's update operations, after the variable. Slots have torch's names.
+_RMS_SETTINGS = ("rate", "decay", "momentum", "epsilon", "gradient")
+_OPTIMIZERS = {
+    "GradientDescent": ("sgd", ("rate", "gradient")),
+    "Momentum": ("sgd", ("momentum_buffer", "rate", "gradient", "momentum")),
+    "Adam": (
+        "adam",
+        ("exp_avg", "exp_avg_sq", "beta1_power", "beta2_power", "rate", "beta1", "beta2", "epsilon", "gradient"),
+    ),
+    "RMSProp": ("rmsprop", ("square_avg", "momentum_buffer", *_RMS_SETTINGS)),
+    "CenteredRMSProp": ("rmsprop", ("grad_avg", "square_avg", "momentum_buffer", *_RMS_SETTINGS)),
 }
-_MAX_OPERATIONS = 50
+_SETTINGS = ("momentum", "beta1", "beta2", "epsilon", "decay")
+_SLOTS = ("momentum_buffer", "exp_avg", "exp_avg_sq", "square_avg", "grad_avg")
 
 
 @dataclass
 class FoundTraining:
     sections: dict[str, dict[str, Any]] = field(default_factory=dict)  # As in a recipe.
     l2: dict[Node, float] = field(default_factory=dict)
-    is_regression: bool = False
+    trained: set[Node] | None = None  # None where the graph has no optimizer to say.
     step: Node | None = None
     # Companion variables, such as {"w": {"average": "w/ExponentialMovingAverage"}}. Beta powers are under "".
     companions: dict[str, dict[str, str]] = field(default_factory=dict)
     gaps: list[str] = field(default_factory=list)
 
 
-def trace_training(graph: Graph, network: FoundNetwork, tensors: Mapping[str, np.ndarray]) -> FoundTraining:
-    found = FoundTraining(step=_step_variable(graph))
-    _read_loss(graph, network, found)
-    _read_penalties(graph, network, found)
-    _read_optimizer(network, tensors, found)
-    _read_average(network, found)
+def read_training(network: FoundNetwork, is_regression: bool) -> FoundTraining:
+    probe = network.probe
+    found = FoundTraining(step=_step_variable(probe))
+    weights = [(part, weight) for made in network.layers for part, weight in made.weights.items()]
+    variables = list(
+        dict.fromkeys(
+            leaf.node
+            for part, weight in weights
+            if part not in STATISTICS
+            for leaf in weight.known.leaves()
+            if "variable" in leaf.marks
+        )
+    )
+    updates = {variable: update for variable in variables if (update := _update_that_ran(variable, probe))}
+    _read_average(
+        probe, [weight.source for _, weight in weights if weight.source.is_variable], set(updates.values()), found
+    )
+    others = [writer for variable in variables for writer in _other_writers(variable)]
+    if not updates:
+        reason = f"it is written out by hand, as in {others[0]}" if others else "the graph has none"
+        found.gaps.append(f"the loss, the optimizer and the learning rate: {reason}")
+        return found
+    found.trained = set(updates)
+    found.gaps += [f"what {writer} does to the weights, apart from the optimizer" for writer in others[:1]]
+    gradients = _read_optimizer(probe, updates, found)
+    flowing = upstream(wire.node for wire in gradients.values())
+    found.sections["loss"], trials, gaps = read_loss(network, flowing, is_regression)
+    found.gaps += gaps
+    choice = network.choice
+    names = {node.name for node in upstream(end.wire.node for end in (*choice.heads, *choice.copies, *choice.left_out))}
+    rates = {variable: penalty_rate(probe, variable, wire, names, trials) for variable, wire in gradients.items()}
+    _read_penalties(network, rates, found)
+    if fixed := [
+        made.node.name
+        for made in network.layers
+        if made.kind == "batch_norm"
+        and not (made.statistics or made.trained_on)
+        and any(weight.source in updates for weight in made.weights.values())
+    ]:
+        found.gaps.append(f"that {some_of(fixed)} trained on its moving averages: here it uses each batch's statistics")
     return found
 
 
-def _step_variable(graph: Graph) -> Node | None:
+def _step_variable(probe: Probe) -> Node | None:
     counters = [
-        node.input(0)
-        for node in graph.nodes
-        if node.op in ("AssignAdd", "AssignAddVariableOp") and constant(node.input(1)) == 1
+        passed(node.inputs[0]).node
+        for node in probe.graph.nodes
+        if node.op in ("AssignAdd", "AssignAddVariableOp") and len(node.inputs) == 2 and node.input(1).op == "Const"
+        if probe.number(node.inputs[1]) == 1 and "local_step" not in node.input(0).name
     ]
     named = [counter for counter in counters if counter.name.endswith("global_step")]
     return next(iter(named or counters), None) if named or len(set(counters)) == 1 else None
 
 
-def _read_loss(graph: Graph, network: FoundNetwork, found: FoundTraining) -> None:
-    after = downstream([network.output]) - {network.output}
-    trained = after & graph.differentiated
-    ops = {node.op for node in trained or after}
-    is_cross_entropy = bool(ops & {*CROSS_ENTROPIES, "LogSoftmax"}) or {"Softmax", "Log"} <= ops
-    is_squared = bool(ops & {"Square", "SquaredDifference", "Pow", "L2Loss"})
-    found.is_regression = not is_cross_entropy and (is_squared or "Abs" in ops) and not ops & {"Sigmoid", "Log1p"}
-    plain = {*ADDS, *DIVIDES, *CROSS_ENTROPIES, "DivNoNan", "Select", "Mean", "Sum", "Mul", "Neg", "Sub", "Reshape"}
-    plain |= {"Squeeze", "Cast", "AddN", "Softmax", "LogSoftmax", "Log", "Square", "SquaredDifference", "Abs", "Pow"}
-    plain |= {"Maximum", "Minimum"} if "Log" in ops else set()  # Clipping that keeps the logarithm finite.
-    if not trained:
-        found.gaps.append("the loss: nothing in the graph is trained on one")
-    elif unknown := sorted(ops - plain) if is_cross_entropy or found.is_regression else sorted(ops):
-        found.gaps.append(f"the loss: it uses {', '.join(unknown)}, which cannot be carried over")
-    else:
-        is_mean = bool(ops & {"Mean", "DivNoNan", *DIVIDES})
-        found.sections["loss"] = {"reduction": "mean" if is_mean else "sum"}
-        if found.is_regression:
-            found.sections["loss"]["error"] = "squared" if is_squared else "absolute"
-        if factors := sorted({product[1] for node in trained if (product := scaled(node))} - {1, -1}):
-            found.gaps.append(f"the loss: its constant factor of {factors[0]:g} is not carried over")
-        found.gaps += [f"the loss: {extra} is not carried over" for extra in _entropy_extras(trained)]
-
-
-def _entropy_extras(trained: set[Node]) -> Iterator[str]:
-    for entropy in [node for node in trained if node.op in CROSS_ENTROPIES][:1]:
-        if any(node.op == "Softmax" for node in upstream([entropy]) & trained):
-            yield "the second softmax, before the cross-entropy's own,"
-        if any(node.op in ADDS and scaled(node.input(0)) for node in upstream([entropy.input(1)]) - trained):
-            yield "its label smoothing"
-        if any(node.op == "Mul" and not scaled(node) for node in downstream([entropy]) & trained):
-            yield "its weighting of samples"
-
-
-def _read_penalties(graph: Graph, network: FoundNetwork, found: FoundTraining) -> None:
-    layers = {layer.node for layer in network.layers}
-    weights = {layer.weight for layer in network.layers}
-    for variable in network.variables:
-        rates, others = [], []
-        for user in variable.users:
-            is_layer = user in layers or user.op in ("MatMul", "Conv2D", "BiasAdd", *ADDS)
-            if user in graph.differentiated and not is_layer:
-                rate = _penalty_rate(graph, user) if variable in weights else None
-                others += [user] if rate is None else []
-                rates += [] if rate is None else [rate]
-        if rates:  # Each tower repeats the same penalty.
-            found.l2[variable] = rates[0]
-        found.gaps += [f"the penalty {user} on {variable.name}: it cannot be carried over" for user in others[:1]]
-
-
-def _penalty_rate(graph: Graph, start: Node) -> float | None:
-    """The factor on sum(w**2) / 2 in the loss."""
-    node, rate = start, 1.0
-    if start.op == "Square":
-        node, rate = next((user for user in start.users if user.op == "Sum"), NOTHING), 2.0
-    if node.op not in ("L2Loss", "Sum"):
-        return None
-    for _ in range(_MAX_OPERATIONS):
-        onward = [user for user in node.users if user in graph.differentiated or user.op == "AddN"]
-        onward = [user for user in onward if not user.is_gradient]
-        if not onward:
-            return tidy(rate)
-        node = max(onward, key=lambda user: user in graph.differentiated)
-        if product := scaled(node):
-            rate *= product[1]
-        elif node.op not in (*ADDS, "AddN", "Pack", "Sum") and (node.op != "Mean" or node.input(0).op == "Pack"):
-            return None
-    return None
-
-
-def _read_optimizer(network: FoundNetwork, tensors: Mapping[str, np.ndarray], found: FoundTraining) -> None:
-    updates = {variable: _update_that_ran(variable, tensors) for variable in network.variables}
-    frozen = [variable.name for variable, update in updates.items() if update is NOTHING]
-    first = next((update for update in updates.values() if update is not NOTHING), None)
-    if first is None:
-        found.gaps.append("the optimizer and learning rate: the graph has none")
-        return
-    if (kind := first.op.partition("Apply")[2]) not in _OPTIMIZERS:
-        found.gaps.append(f"the optimizer: {first} cannot be carried over, so training starts a new Adam")
-        return
-    if frozen:
-        found.gaps.append(f"that {', '.join(frozen)} stayed frozen: training here changes every weight")
-    inputs = {name: first.input(position) for name, position in _OPTIMIZERS[kind].items()}
-    settings: dict[str, Any] = {"type": "adam" if kind == "Adam" else "sgd"}
-    for name in ("momentum", "beta1", "beta2", "epsilon"):
-        if name in inputs and (value := constant(inputs[name])) is not None:
-            settings[name] = value
-        elif name in inputs:
-            found.gaps.append(f"optimizer.{name}: it comes from {inputs[name]}")
-    if first.attribute("use_nesterov").b and kind == "Adam":
-        found.gaps.append("Adam's Nesterov momentum: it cannot be carried over")
-    settings["nesterov"] = first.attribute("use_nesterov").b and kind == "Momentum"
-    found.sections["optimizer"] = settings
-    if not inputs["gradient"].is_gradient:
-        found.gaps.append(f"what {inputs['gradient']} does to the gradients: they are used as they are")
-    if any(update.input(_OPTIMIZERS[kind]["rate"]) not in (inputs["rate"], NOTHING) for update in updates.values()):
-        found.gaps.append("the layers' separate learning rates: the first layer's is used for all")
-    _read_rate(inputs["rate"], tensors, found)
-    for variable, update in updates.items():
-        for name, position in _OPTIMIZERS[kind].items() if update.op == first.op else ():
-            if name.startswith(("exp_avg", "momentum_buffer")) or name.endswith("_power"):
-                owner = "" if name.endswith("_power") else variable.name
-                found.companions.setdefault(owner, {})[name] = update.input(position).name
-
-
-def _update_that_ran(variable: Node, tensors: Mapping[str, np.ndarray]) -> Node:
+def _update_that_ran(variable: Node, probe: Probe) -> Node | None:
     """Of several optimizers, the last whose slots have left zero."""
-    updates = optimizer_updates(variable)[::-1]
-    return max(updates, key=lambda update: bool(np.any(tensors.get(update.input(1).name, 0))), default=NOTHING)
+    order = {user: position for position, user in enumerate(variable.users)}
+    updates = sorted(writers_of(variable, "Apply", "SparseApply"), key=lambda update: -order.get(update, 0))
+    return max(updates, key=lambda update: bool(np.any(probe.tensors.get(update.input(1).name, 0))), default=None)
 
 
-def _read_rate(rate: Node, tensors: Mapping[str, np.ndarray], found: FoundTraining) -> None:
-    """A constant, or tf.train.exponential_decay: rate * decay ** floor(step / period)."""
-    rate = rate.input(0) if rate.op == "Cast" else rate
-    if (value := constant(rate)) is not None:
-        found.sections["optimizer"]["learning_rate"] = value
-        return
-    if rate.is_variable and np.size(tensors.get(rate.name, [])) == 1 and tensors[rate.name].item() > 0:
-        found.sections["optimizer"]["learning_rate"] = tidy(tensors[rate.name].item(), 7)
-        found.gaps.append(f"the schedule: the rate is the variable {rate.name}, and stays at its saved value")
-        return
-    power, start = operands(rate, "Mul", lambda source: source.op == "Pow")
-    is_staircase = power.input(1).op == "Floor"
-    pace = _per_step(power.input(1).input(0) if is_staircase else power.input(1), found.step)
-    initial, decay = constant(start), constant(power.input(0))
-    if initial is None or decay is None or not pace or pace < 0 or not 0 < decay <= 1:
-        found.gaps.append(f"optimizer.learning_rate and the schedule: they come from {rate}")
-        return
-    found.sections["optimizer"]["learning_rate"] = initial
-    # A smooth decay is a staircase with a stair at every step.
-    found.sections["schedule"] = (
-        {"decay": decay, "decay_every": tidy(1 / pace)} if is_staircase else {"decay": decay**pace}
-    )
+def _other_writers(variable: Node) -> list[Node]:
+    """An initializer or a restore overwrites a variable. What reads it first, or adds to it, is part of training."""
+    writers = writers_of(variable, "Assign", "Scatter")
+    is_fresh = lambda node: node.op in ("Assign", "AssignVariableOp") and variable not in cone([node.input(1)])  # noqa: E731
+    return [writer for writer in writers if not is_fresh(writer)]
 
 
-def _per_step(node: Node, step: Node | None) -> float | None:
-    """The factor c, where the node is c * step."""
-    factor = 1.0
-    for _ in range(_MAX_OPERATIONS):
-        if node is step:
-            return factor
-        if node.op == "Cast":
-            node = node.input(0)
-        elif product := scaled(node):
-            node, factor = product[0], factor * product[1]
+def _read_optimizer(probe: Probe, updates: dict[Node, Node], found: FoundTraining) -> dict[Node, Wire]:
+    """Returns each variable's gradient."""
+    first = next(iter(updates.values()))
+    kind, names = _OPTIMIZERS.get(first.op.partition("Apply")[2], ("", ()))
+    if not kind or "Sparse" in first.op or len(first.inputs) != len(names) + 1:
+        found.gaps.append(f"the optimizer: {first} cannot be carried over, so training starts a new Adam")
+        return {
+            variable: max(update.inputs, key=lambda wire: "grad" in wire.node.name)
+            for variable, update in updates.items()
+        }
+    inputs = {
+        variable: dict(zip(names, update.inputs[1:], strict=False))
+        for variable, update in updates.items()
+        if update.op == first.op and len(update.inputs) == len(first.inputs)
+    }
+    own, settings = next(iter(inputs.values())), dict[str, Any](type=kind)
+    for name in (name for name in _SETTINGS if name in own):
+        if (value := probe.number(own[name])) is not None:
+            settings[name] = value
         else:
-            break
-    return None
+            found.gaps.append(f"optimizer.{name}: it comes from {own[name].node}")
+    if first.attributes.get("use_nesterov") and kind == "adam":
+        found.gaps.append("Adam's Nesterov momentum: it cannot be carried over")
+    settings |= {"nesterov": True} if first.attributes.get("use_nesterov") and settings.get("momentum") else {}
+    found.sections["optimizer"] = settings | ({"centered": True} if "grad_avg" in own else {})
+    shared = [name for name in ("rate", *_SETTINGS) if name in own]
+    differing = {(each[name], own[name]) for each in inputs.values() for name in shared if each[name] != own[name]}
+    if len(inputs) < len(updates) or any(
+        probe.number(a) is None or probe.number(a) != probe.number(b) for a, b in differing
+    ):
+        found.gaps.append("the layers' separate optimizers or learning rates: the first layer's are used for all")
+    _read_rate(probe, own["rate"], found)
+    for variable, each in inputs.items():
+        for name in (name for name in each if name in _SLOTS or name.endswith("_power")):
+            found.companions.setdefault(variable.name if name in _SLOTS else "", {})[name] = passed(
+                each[name]
+            ).node.name
+    return {variable: each["gradient"] for variable, each in inputs.items()}
 
 
-def _read_average(network: FoundNetwork, found: FoundTraining) -> None:
-    """tf.train.ExponentialMovingAverage does: average -= (average - weight) * (1 - decay)."""
-    decay = NOTHING
-    for variable in network.variables:
-        for gap in (user for user in variable.users if user.op == "Sub" and user.input(0).is_variable):
-            for change in gap.users:
-                if any(user.op.startswith("AssignSub") and user.input(0) is gap.input(0) for user in change.users):
-                    found.companions.setdefault(variable.name, {})["average"] = gap.input(0).name
-                    decay = change.input(change.input(0) is gap)
-    if decay is NOTHING:
-        return
-    decay = decay.input(0) if decay.op == "Cast" else decay
-    limit, _ = operands(decay.input(1), "Minimum", lambda source: constant(source) is not None)
-    if (value := constant(limit)) is not None:
-        found.sections["average"] = {"decay": value}
-    elif (rest := constant(decay)) is not None:
-        found.sections["average"] = {"decay": tidy(1 - rest, 7), "warm_up": False}
+def _read_rate(probe: Probe, rate: Wire, found: FoundTraining) -> None:
+    """A constant, or tf.train.exponential_decay: rate * decay ** floor(step / period)."""
+    nodes, now = cone([rate.node]), probe.number(rate)
+    variables = {node for node in nodes if node.is_variable}
+    if found.step and variables == {found.step} and (schedule := _exponential(probe, rate, nodes, Wire(found.step))):
+        found.sections["optimizer"]["learning_rate"], found.sections["schedule"] = schedule
+    elif now is None or now <= 0:
+        found.gaps.append(f"optimizer.learning_rate and the schedule: they come from {rate.node}")
     else:
+        found.sections["optimizer"]["learning_rate"] = tidy(now)
+        if variables or any(node.op == "PlaceholderWithDefault" for node in nodes):
+            found.gaps.append(f"the schedule: the rate comes from {rate.node}, and stays at its saved value")
+
+
+def _exponential(probe: Probe, rate: Wire, nodes: set[Node], step: Wire) -> tuple[float, dict[str, float]] | None:
+    powers = [node for node in nodes if node.op == "Pow" and len(node.inputs) == 2]
+    if len(powers) != 1:
+        return None
+    base, exponent = powers[0].inputs
+    is_staircase = exponent.node.op == "Floor"
+    pace = probe.number(exponent.node.inputs[0] if is_staircase else exponent, {step: 1.0})
+    initial, decay = probe.number(rate, {step: 0.0}), probe.number(base)
+    if not initial or not decay or not pace or pace < 0 or not 0 < decay <= 1 or initial < 0:
+        return None
+    for periods in (0.3, 1.5, 2.5, 10.5, 100.5, 1000.5):
+        expected = initial * decay ** (math.floor(periods) if is_staircase else periods)
+        if not math.isclose(probe.number(rate, {step: periods / pace}) or 0, expected, rel_tol=1e-3, abs_tol=1e-30):
+            return None
+    # A smooth decay is a staircase with a stair at every step.
+    return tidy(initial), {"decay": decay, "decay_every": tidy(1 / pace)} if is_staircase else {"decay": decay**pace}
+
+
+def _read_penalties(network: FoundNetwork, rates: dict[Node, float | None], found: FoundTraining) -> None:
+    if unread := [variable for variable, rate in rates.items() if rate is None]:
+        names = some_of([variable.name for variable in unread], 3)
+        found.gaps.append(f"what is done to the gradients of {names}, such as clipping, or a penalty that is not L2")
+        penalties = (user for variable in unread for user in readers_of(variable) if user.op == "Abs")
+        found.gaps += [f"the penalty {user}: it cannot be carried over" for user in list(penalties)[:1]]
+    common = min(rate or 0.0 for rate in rates.values())
+    if common and "optimizer" in found.sections:
+        found.sections["optimizer"]["weight_decay"] = common
+    kernels = {made.weights["weight"].source for made in network.layers if made.kind in FILTERS}
+    common = found.sections.get("optimizer", {}).get("weight_decay", 0.0)
+    found.l2 = {variable: tidy(rate - common) for variable, rate in rates.items() if rate and rate > common}
+    if others := [variable.name for variable in found.l2 if variable not in kernels]:
+        found.gaps.append(f"the L2 penalty on {some_of(others)}: a layer's `l2` reaches only its kernel")
+
+
+def _read_average(probe: Probe, variables: list[Node], updates: set[Node], found: FoundTraining) -> None:
+    """tf.train.ExponentialMovingAverage does: average -= (average - weight) * (1 - decay)."""
+    forms, last = set(), None
+    for variable in variables:
+        for gap in (user for user in readers_of(variable) if user.op == "Sub" and len(user.inputs) == 2):
+            average = passed(gap.inputs[0])
+            for write in (
+                writers_of(average.node, "AssignSub")
+                if average.node.is_variable and average.node is not variable
+                else ()
+            ):
+                if gap in cone([write.input(1)]):
+                    found.companions.setdefault(variable.name, {})["average"] = average.node.name
+                    given = {average: 1.0, Wire(variable): 0.0}
+                    steps = [{Wire(found.step): count} if found.step else {} for count in (0.0, 5.0, 1e12)]
+                    rests = [probe.number(write.inputs[1], given | step) for step in steps]
+                    forms.add(tuple(None if rest is None else round(1 - rest, 7) for rest in rests))
+                    last = write
+    if last is None:
+        return
+    *early, decay = next(iter(forms))
+    if len(forms) > 1 or decay is None or not 0 < decay < 1:
         found.sections["average"] = {"decay": 0.99}
-        found.gaps.append(f"average.decay: it comes from {decay}; 0.99 stands in for it")
+        found.gaps.append(f"average.decay: it comes from {last.input(1)}; 0.99 stands in for it")
+        return
+    found.sections["average"] = {"decay": decay, "warm_up": early != [decay, decay]}
+    if early not in ([decay, decay], [min(decay, 0.1), min(decay, 0.4)]):
+        found.gaps.append(f"how the average's decay grows: it comes from {last.input(1)}")
+    if updates & reach([last], lambda node: [wire.node for wire in node.inputs + node.controls]):
+        found.gaps.append("the order of the average: there it follows each update, and here it comes before it")

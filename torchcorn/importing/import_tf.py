@@ -1,53 +1,95 @@
-"""A TensorFlow 1 checkpoint becomes a run, with no TensorFlow installed."""
+"""A TensorFlow or Keras model becomes a run, with no TensorFlow installed."""
 
 import logging
-import math
 import os
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import zip_longest
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, get_args
 
-from msgspec.structs import asdict, replace
+import msgspec
+from msgspec.structs import replace
+from torch import Tensor
 
 from torchcorn.atomic import atomic_path
 from torchcorn.errors import InputError
+from torchcorn.importing.agreement import fitted_recipe, recipe_shape, same_layers
 from torchcorn.importing.carrying import carry_state
-from torchcorn.importing.matching import match_variables
-from torchcorn.importing.recovery import Traced, image_shape, pixel_range_for, recover_recipe, trace, with_graph_names
-from torchcorn.model.variables import Variable, require_twin
+from torchcorn.importing.evidence import Finding
+from torchcorn.importing.graph_layers import FoundNetwork, find_network
+from torchcorn.importing.graph_training import FoundTraining, read_training
+from torchcorn.importing.lowering.entries import OpenShape
+from torchcorn.importing.lowering.values import Weight
+from torchcorn.importing.matching import match_variables, parameters_in
+from torchcorn.importing.preparation import IMAGENET, Fitting, Image
+from torchcorn.importing.provenance import origin_of
+from torchcorn.importing.recovery import choose_head, recover_recipe
+from torchcorn.importing.settling import resize_for, settle
+from torchcorn.importing.trial_data import TrialData, open_trial_data
+from torchcorn.model.variables import require_twin
 from torchcorn.recipe.files import RecipeSource, dump_recipe, load_recipe
-from torchcorn.recipe.layers import Dropout, Lrn, Weighted, kind, pair
-from torchcorn.recipe.settings import Recipe
+from torchcorn.recipe.layer_rules import Learned, pair
+from torchcorn.recipe.settings import Model, Recipe
+from torchcorn.recipe.shapes import place_layers
+from torchcorn.records.layouts.layout import Layout
 from torchcorn.records.photos import Resize
 from torchcorn.runs.card import ModelCard, RunInfo
 from torchcorn.runs.checkpoint import Checkpoint
 from torchcorn.runs.folder import Run
+from torchcorn.runs.origin import ORIGIN_FILE, Origin
 from torchcorn.terminal import printable
-from torchcorn.tf_files.bundle import Tensors, part_of, read_bundle
-from torchcorn.tf_files.graph import read_graph
-from torchcorn.tf_files.saver import find_prefix, step_in_name
+from torchcorn.tf_files.nodes import Graph
+from torchcorn.tf_files.opening import open_model
+from torchcorn.tf_files.stored_model import StoredModel
 
 logger = logging.getLogger(__name__)
 
-Shape = tuple[int, int, int]
-UNSAID_HEADING = "Not known from the checkpoint, or not carried over"
+UNSAID_HEADING = "Not known from the files, or not carried over"
 
 
 @dataclass(frozen=True)
 class Imported:
-    """What `import_tf` did. `unsaid` lists what the checkpoint did not tell, and what stands in for it."""
+    """What `import_tf` did. `unsaid` lists what the files did not tell, and what stands in for it."""
 
     source: Path
     run: Path
     step: int
-    shape: Shape
+    shape: Image
     outputs: int
     variables: dict[str, str]  # TensorFlow's name for each key of the state_dict.
     averages: bool
     optimizer_slots: bool
     unsaid: tuple[str, ...]
+    classes: tuple[str, ...] = ()  # Empty for values.
+    evidence: tuple[Finding, ...] = ()  # How the model did on `data`, fed in each way.
+
+
+@dataclass(frozen=True)
+class _Request:
+    recipe: Recipe | None
+    overrides: list[str]
+    given: dict[str, Any]  # Fields of a Preparation.
+    classes: tuple[str, ...]
+    shape: Image | None
+    data: str | os.PathLike[str] | None
+    start: str | None
+    output: str | None
+
+
+@dataclass(frozen=True)
+class _Mapped:
+    """A recipe, and where each of its weights comes from."""
+
+    recipe: Recipe
+    resize: Resize
+    outputs: int
+    weights: dict[str, Weight]
+    classes: tuple[str, ...]
+    gaps: list[str]
+    training: FoundTraining = field(default_factory=FoundTraining)
+    pixels: Tensor | None = None
+    findings: tuple[Finding, ...] = ()
+    origin: Origin | None = None
 
 
 def import_tf(
@@ -57,135 +99,181 @@ def import_tf(
     pixel_range: Sequence[float] | None = None,
     classes: Sequence[str] | None = None,
     *,
+    data: str | os.PathLike[str] | None = None,
     shape: Sequence[int] | None = None,
+    input: str | None = None,
     output: str | None = None,
+    normalise: str | None = None,
+    channel_order: str | None = None,
+    fit: str | None = None,
     overrides: Iterable[str] = (),
 ) -> Imported:
-    """Make the folder `run` from a Saver checkpoint: its folder, its prefix or any of its files.
+    """Make the folder `run` from a Saver checkpoint, a frozen graph, a SavedModel or a Keras file.
 
-    Without `recipe`, one is recovered from the .meta graph. `pixel_range` is what black and white were when fed to
-    the graph, `classes` the names in label order, `shape` the images' (height, width, channels), and `output` the
-    node that ends the network to take. `overrides` change the recipe, as in `train`.
+    Without `recipe`, one is recovered from the graph. `pixel_range` is what black and white were when fed to it, and
+    `classes` the names in the order of the outputs. Labelled `data` settles both, and `normalise`, `channel_order`
+    and `fit`. `shape` is the images' (height, width, channels). `input` and `output` name the nodes that start and end
+    the network. `overrides` change the recipe, as in `train`.
     """
-    folder, prefix = Run(run), find_prefix(checkpoint)
+    folder, overrides = Run(run), list(overrides)
     _refuse_used(folder)
-    fed, given_shape = _checked_range(pixel_range), _checked_shape(shape)
-    tensors = read_bundle(prefix)
-    traced: Traced | None
-    if recipe is None:
-        tensors, traced = _trace_meta(prefix, tensors, output)
-        size = given_shape or image_shape(traced, tensors)
-        if size is None:
-            raise InputError("The graph does not say how large its images are. Give --shape HEIGHT WIDTH CHANNELS.")
-        settings, unsaid = recover_recipe(traced, tensors, size, fed)
-        settings = load_recipe(settings, overrides)
-    else:
-        settings, unsaid = load_recipe(recipe, overrides), []
+    given = _checked_preparation(pixel_range, normalise, channel_order, fit)
+    settings = None if recipe is None else load_recipe(recipe, overrides)
+    if settings:
         require_twin(settings, "import-tf")
-        tensors, traced = _trace_if_possible(prefix, tensors, output)
-        settings, size = _fit_recipe(settings, tensors, traced, given_shape, fed)
-    variables, outputs = match_variables(settings, size, tensors, traced)
-    card = _card(settings, size, outputs, classes)
+    names = tuple(
+        map(str, classes or (settings.data.classes if settings and settings.model.task != "regression" else None) or ())
+    )
+    request = _Request(settings, overrides, given, names, _checked_shape(shape), data, input, output)
+    model = open_model(checkpoint)
+    mapped = _from_recipe(model, request) if model.graph is None else _from_graph(model, model.graph, request)
+    unsaid, card = [*model.notes, *mapped.gaps], _card(mapped)
     if card.task == "classification" and not card.named:
-        unsaid.append("the class names: a checkpoint holds none, so classes go by number; --classes gives them")
-    info = RunInfo(recipe=_with_names(settings, variables), card=card)
-    imported = carry_state(info, variables, tensors, traced, step_in_name(prefix), unsaid)
-    _write_run(folder, imported, prefix, unsaid)
-    names = {variable.key: variable.name for variable in variables}
-    has_averages, has_slots = bool(imported.averages), bool(imported.optimizer)
-    return Imported(prefix, folder.path, imported.step, size, outputs, names, has_averages, has_slots, tuple(unsaid))
+        unsaid.append("the class names: the files hold none, so classes go by number; --classes or --data gives them")
+    _warn_of_unused(model, mapped.weights)
+    info = RunInfo(recipe=_with_names(mapped, card), card=card)
+    imported = carry_state(info, mapped.weights, model.tensors, mapped.training, model.step, mapped.pixels, unsaid)
+    _write_run(folder, imported, model, mapped.origin and replace(mapped.origin, step=imported.step), unsaid)
+    variables = {key: weight.name for key, weight in mapped.weights.items()}
+    state = bool(imported.averages), bool(imported.optimizer)
+    return Imported(
+        model.path,
+        folder.path,
+        imported.step,
+        card.shape,
+        card.outputs,
+        variables,
+        *state,
+        tuple(unsaid),
+        card.classes,
+        mapped.findings,
+    )
 
 
-def _trace_meta(prefix: Path, tensors: Tensors, output: str | None) -> tuple[Tensors, Traced]:
-    meta = part_of(prefix, ".meta")
-    if not meta.is_file():
-        raise InputError(f"{meta} is missing, so the layers are unknown. Describe them with --recipe.")
-    graph = read_graph(meta)
-    tensors = with_graph_names(graph, tensors)
-    return tensors, trace(graph, tensors, output)
+def _from_graph(model: StoredModel, graph: Graph, request: _Request) -> _Mapped:
+    own = request.recipe or load_recipe(
+        Recipe(model=Model()), [each for each in request.overrides if each.strip().startswith(("data.", "model.task"))]
+    )
+    network, data = _network_and_data(model, graph, request, own)
+    is_stated = request.recipe or any(each.strip().startswith("model.task") for each in request.overrides)
+    has_two = (
+        data is not None
+        and data.labels is not None
+        and network.end.shape == (1,)
+        and (len(data.classes or ()) == 2 or (data.classes is None and set(data.labels.tolist()) == {0, 1}))
+    )
+    head = choose_head(
+        network, own.model.task == "classification" if is_stated else bool(request.classes or has_two) or None
+    )
+    _check_class_count(request.classes, head.is_regression, head.end.shape[0])
+    training = read_training(network, head.is_regression) if model.compiled is None else FoundTraining()
+    if request.recipe and "pixels" not in request.given and not data:
+        given = request.given | fitted_recipe(request.recipe, network, head)
+    else:
+        given = request.given
+    answers = settle(network, head, given, request.classes, data)
+    recovered = recover_recipe(network, head, training, answers.preparation)
+    recipe, shape = load_recipe(recovered.recipe, request.overrides if request.recipe is None else ()), recovered.shape
+    if request.recipe:
+        recipe, shape = recipe_shape(request.recipe, recovered)
+    names = same_layers(recipe, shape, recovered)
+    weights = {
+        f"{names[key.rpartition('.')[0]]}.{key.rpartition('.')[2]}": each for key, each in recovered.weights.items()
+    }
+    resize = resize_for(answers.preparation, network.entry.image)
+    resize = replace(resize, height=shape[0], width=shape[1], fit=recipe.data.fit)
+    origin = origin_of(model, network, head, recovered, answers.preparation, names, 0)
+    if shape != recovered.shape:
+        origin = replace(origin, feed=replace(origin.feed, crop=pair(recipe.input.crop) if recipe.input.crop else None))
+    gaps = [*answers.gaps, *(network.notes if request.recipe else recovered.gaps)]
+    pixels = data.pixels(resize) if data else None
+    return _Mapped(
+        recipe, resize, recovered.outputs, weights, answers.classes, gaps, training, pixels, answers.findings, origin
+    )
 
 
-def _trace_if_possible(prefix: Path, tensors: Tensors, output: str | None) -> tuple[Tensors, Traced | None]:
-    if output is None and not part_of(prefix, ".meta").is_file():
-        return tensors, None
+def _network_and_data(
+    model: StoredModel, graph: Graph, request: _Request, own: Recipe
+) -> tuple[FoundNetwork, TrialData | None]:
+    """Where the graph leaves the images' size open, it is the recipe's or the data's."""
+    data = None
     try:
-        return _trace_meta(prefix, tensors, output)
-    except InputError as error:
-        if output is not None:
+        network = find_network(model, graph, request.start, request.output, request.shape)
+    except OpenShape:
+        data = None if request.data is None else open_trial_data(request.data, own.data, None)
+        stated = own.data.shape or (*pair(own.input.crop or own.data.size), own.data.channels)
+        if request.shape or not (shape := stated if request.recipe else data and data.shape):
             raise
-        logger.warning("Going by the recipe alone, which could not be checked against the graph. %s", error)
-        return tensors, None
+        network = find_network(model, graph, request.start, request.output, shape)
+    if request.data is not None and data is None:
+        data = open_trial_data(request.data, own.data, network.entry.image)
+    return network, data
 
 
-def _fit_recipe(
-    recipe: Recipe, tensors: Tensors, traced: Traced | None, shape: Shape | None, fed: tuple[float, float] | None
-) -> tuple[Recipe, Shape]:
-    """The recipe with the given pixel range and the images' true size, which raw records keep whatever it says."""
+def _from_recipe(model: StoredModel, request: _Request) -> _Mapped:
+    """A checkpoint without its graph: the recipe says what the layers are, and nothing can check it."""
+    recipe, given = request.recipe, dict(request.given)
+    if recipe is None:
+        raise InputError(f"{model.path}.meta is missing, so the layers are unknown. Describe them with --recipe.")
+    fed = given.pop("pixels") if isinstance(given.get("pixels"), tuple) else recipe.input.range
+    if given or request.start or request.output or request.data is not None:
+        raise InputError(
+            f"{model.path}.meta is missing. Without a graph, the recipe alone says how images are fed, so leave out "
+            "--data, --input, --output, --normalise, --channel-order and --fit."
+        )
     own = recipe.data.shape or (*pair(recipe.data.size), recipe.data.channels)
-    if shape is None and traced and not (recipe.data.shape or recipe.input.crop):
-        is_flat_and_fits = traced.input.shape == (math.prod(own),)
-        shape = None if is_flat_and_fits else image_shape(traced, tensors)
-    shape = shape or own
-    if shape != own:
-        recipe = load_recipe(recipe, [f"data.size={list(shape[:2])}", f"data.channels={1 if shape[2] == 1 else 3}"])
-    if fed is not None:
-        low, high = pixel_range_for(traced.input, fed) if traced else fed
-        recipe = load_recipe(recipe, [f"input.range=[{low}, {high}]"])
-    if traced:
-        with suppress(InputError):  # No recipe can be recovered, so there is none to differ from.
-            _warn_of_other_layers(recipe, recover_recipe(traced, tensors, shape, recipe.input.range)[0])
-    return recipe, shape
+    shape = request.shape or own
+    sizes = [f"data.size={list(shape[:2])}", f"data.channels={1 if shape[2] == 1 else 3}"] * (shape != own)
+    recipe = load_recipe(recipe, [*sizes, f"input.range=[{fed[0]}, {fed[1]}]"])
+    weights, outputs = match_variables(recipe, shape, model.tensors)
+    _check_class_count(request.classes, recipe.model.task == "regression", outputs)
+    gaps = ["whether the recipe's layers and scaling are the original's: there is no .meta graph to check them by"]
+    return _Mapped(recipe, Resize(*shape, fit=recipe.data.fit), outputs, weights, request.classes, gaps)
 
 
-def _warn_of_other_layers(recipe: Recipe, recovered: Recipe) -> None:
-    """Weights can fit a recipe whose padding, pooling or activations are not those they were trained with."""
-
-    def effects(source: Recipe) -> list[tuple[str, object]]:
-        found: list[tuple[str, object]] = []
-        for layer in source.model.layers:
-            keys = {key: getattr(layer, key) for key in ("kernel", "stride", "padding") if hasattr(layer, key)}
-            settings = {key: value if key == "padding" else pair(value) for key, value in keys.items()}
-            if isinstance(layer, Lrn):
-                settings = {key: f"{value:.5g}" for key, value in asdict(layer).items()}
-            if not isinstance(layer, Dropout):
-                found.append((kind(layer), settings))
-        return found
-
-    for ours, theirs in zip_longest(effects(recipe), effects(recovered), fillvalue=("nothing", "")):
-        if ours != theirs:
-            logger.warning(
-                "The recipe has %s %s where the graph has %s %s, so their outputs will differ.", *ours, *theirs
-            )
-            return
-
-
-def _card(recipe: Recipe, shape: Shape, outputs: int, classes: Sequence[str] | None) -> ModelCard:
-    resize = Resize(*shape, fit=recipe.data.fit)
-    if recipe.model.task == "regression":
-        if classes:
-            raise InputError("This network gives a value, so it takes no class names.")
-        return ModelCard(task="regression", shape=shape, resize=resize)
-    names = tuple(map(str, classes or recipe.data.classes or ()))
+def _check_class_count(names: tuple[str, ...], is_regression: bool, outputs: int) -> None:
+    if names and is_regression:
+        raise InputError("This network gives a value, so it takes no class names.")
     if names and not len(names) == len(set(names)) == outputs:
         raise InputError(f"The network has {outputs} outputs, but {len(set(names))} different class names were given.")
-    return ModelCard(classes=names or tuple(map(str, range(outputs))), named=bool(names), shape=shape, resize=resize)
 
 
-def _with_names(recipe: Recipe, variables: Sequence[Variable]) -> Recipe:
+def _card(mapped: _Mapped) -> ModelCard:
+    resize = mapped.resize
+    shape = resize.height, resize.width, resize.channels
+    card = ModelCard(shape=shape, resize=resize, layout=Layout(shape=shape))
+    if mapped.recipe.model.task == "regression":
+        return replace(card, task="regression", value_count=mapped.outputs)
+    names = mapped.classes or tuple(map(str, mapped.recipe.data.classes or ()))
+    _check_class_count(names, False, mapped.outputs)
+    return replace(card, classes=names or tuple(map(str, range(mapped.outputs))), named=bool(names))
+
+
+def _with_names(mapped: _Mapped, card: ModelCard) -> Recipe:
     """The recipe under the checkpoint's names, so that an export goes back into the same script."""
-    names = iter(variable.name for variable in variables)
-    layers = tuple(
-        replace(layer, tf_names=(next(names),) if layer.bias is False else (next(names), next(names)))
-        if isinstance(layer, Weighted)
-        else layer
-        for layer in recipe.model.layers
-    )
-    return replace(recipe, model=replace(recipe.model, layers=layers))
+    layers = []
+    for placed in place_layers(mapped.recipe, card.shape, card.outputs):
+        names = tuple(
+            mapped.weights[key].name for part in placed.variables if (key := f"{placed.name}.{part}") in mapped.weights
+        )
+        layers.append(replace(placed.layer, tf_names=names) if isinstance(placed.layer, Learned) else placed.layer)
+    return replace(mapped.recipe, model=replace(mapped.recipe.model, layers=tuple(layers)))
 
 
-def _write_run(folder: Run, checkpoint: Checkpoint, prefix: Path, unsaid: list[str]) -> None:
+def _warn_of_unused(model: StoredModel, weights: dict[str, Weight]) -> None:
+    used = {leaf.node.name for weight in weights.values() for leaf in weight.known.leaves()} | {
+        each.name for each in weights.values()
+    }
+    unused = [name for name in parameters_in(model.tensors) if name not in used and "moving_" not in name]
+    if unused and model.form == "checkpoint":
+        logger.warning("Left out %d variables outside this network, such as %s.", len(unused), ", ".join(unused[:3]))
+
+
+def _write_run(
+    folder: Run, checkpoint: Checkpoint, model: StoredModel, origin: Origin | None, unsaid: list[str]
+) -> None:
     lines = [
-        f"Imported from the TensorFlow checkpoint {prefix.name}, at step {checkpoint.step:,}. To train on:",
+        f"Imported from the {model.form} {model.path.name}, at step {checkpoint.step:,}. To train on:",
         f"  torchcorn train RUN/recipe.toml --data DATA --run RUN --set train.steps={checkpoint.step + 1000}",
     ]
     if unsaid:
@@ -195,7 +283,10 @@ def _write_run(folder: Run, checkpoint: Checkpoint, prefix: Path, unsaid: list[s
         _refuse_used(folder)
         had_recipe = folder.recipe_file.exists()
         with atomic_path(folder.origin_file) as partial:
-            partial.write_text(printable(prefix) + "\n", encoding="utf-8")
+            partial.write_text(printable(model.path) + "\n", encoding="utf-8")
+        if origin:
+            with atomic_path(folder.path / ORIGIN_FILE) as partial:
+                partial.write_bytes(msgspec.json.encode(origin))
         folder.save(checkpoint)
         if had_recipe:
             logger.warning("%s was there before, and is left as it was.", folder.recipe_file)
@@ -209,15 +300,30 @@ def _refuse_used(folder: Run) -> None:
         raise InputError(f"{folder.path} already holds checkpoints. Import into a new folder.")
 
 
-def _checked_range(values: Sequence[float] | None) -> tuple[float, float] | None:
-    if values is None:
-        return None
-    if len(values) != 2 or values[0] == values[1] or not all(abs(value) <= 1e9 for value in values):
+def _checked_preparation(
+    values: Sequence[float] | None, normalise: str | None, channel_order: str | None, fit: str | None
+) -> dict[str, Any]:
+    if values is not None and (
+        len(values) != 2 or values[0] == values[1] or not all(abs(value) <= 1e9 for value in values)
+    ):
         raise InputError(f"The pixel range is {tuple(values)}, but should be two different numbers, such as 0 1.")
-    return float(values[0]), float(values[1])
+    if values is not None and normalise:
+        raise InputError("Give --pixel-range or --normalise, not both.")
+    options = (
+        ("normalise", normalise, IMAGENET),
+        ("channel_order", channel_order, ("rgb", "bgr")),
+        ("fit", fit, get_args(Fitting)),
+    )
+    for name, value, choices in options:
+        if value is not None and value not in choices:
+            raise InputError(f"{name} is {value!r}, but should be one of {', '.join(choices)}.")
+    pixels = normalise if values is None else (float(values[0]), float(values[1]))
+    return {
+        name: value for name, value in (("pixels", pixels), ("channel_order", channel_order), ("fit", fit)) if value
+    }
 
 
-def _checked_shape(sizes: Sequence[int] | None) -> Shape | None:
+def _checked_shape(sizes: Sequence[int] | None) -> Image | None:
     if sizes is None:
         return None
     if len(sizes) != 3 or not all(1 <= size <= 1_000_000 for size in sizes):

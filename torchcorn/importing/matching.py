@@ -1,4 +1,4 @@
-"""Which tensor of a TensorFlow checkpoint belongs where in a recipe's network."""
+"""Which tensor of a checkpoint without a graph belongs where in a recipe's network."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,23 +6,25 @@ from dataclasses import replace
 import numpy as np
 
 from torchcorn.errors import InputError
-from torchcorn.importing.recovery import Traced
+from torchcorn.importing.lowering.values import Known, Weight
 from torchcorn.model.variables import ENDINGS, Variable, variables_of
 from torchcorn.recipe.layers import Conv, Dense, Weighted
 from torchcorn.recipe.settings import Recipe
 from torchcorn.recipe.shapes import place_layers
-from torchcorn.tf_files.bundle import Tensors
+from torchcorn.tf_files.nodes import Node
+from torchcorn.tf_files.tensors import Tensors
 
 _MOST_LISTED = 12
 
 
-def match_variables(
-    recipe: Recipe, shape: Sequence[int], tensors: Tensors, traced: Traced | None
-) -> tuple[list[Variable], int]:
-    """The recipe's variables under the checkpoint's names, and the number of outputs.
+def match_variables(recipe: Recipe, shape: Sequence[int], tensors: Tensors) -> tuple[dict[str, Weight], int]:
+    """The weights by state_dict key, and the number of outputs."""
+    variables, outputs = _named_variables(recipe, shape, tensors)
+    return {each.key: Weight(Known(tensors[each.name], Node(each.name, "Variable"))) for each in variables}, outputs
 
-    The recipe's own `tf_names` come first, then the graph's order, then the default names, then unique shapes.
-    """
+
+def _named_variables(recipe: Recipe, shape: Sequence[int], tensors: Tensors) -> tuple[list[Variable], int]:
+    """The recipe's own `tf_names` come first, then the default names, then unique shapes."""
     weighted = [layer for layer in recipe.model.layers if isinstance(layer, Weighted)]
     if not weighted:
         raise InputError("The recipe has no convolution or dense layer to hold the checkpoint's weights.")
@@ -32,21 +34,15 @@ def match_variables(
     choices = [1] if recipe.model.task == "regression" else [fixed] if fixed else sizes or [2]
     options = [(variables_of(place_layers(recipe, shape, outputs)), outputs) for outputs in choices]
     is_named = all(layer.tf_names for layer in weighted)
-    own = [variable.name for variable in options[0][0]]
-    in_graph = [variable.name for variable in traced.network.variables] if traced else []
-    lists = [own, in_graph] if is_named else [in_graph or own]
-    lists = [names for names in lists if len(names) == len(own) and all(name in tensors for name in names)]
-    problems = []
-    for names in lists:
+    names, problems = [variable.name for variable in options[0][0]], []
+    if all(name in tensors for name in names):
         outputs = choices[0] if len(choices) == 1 else max((1, *tensors[names[-1]].shape[-1:]))
         wanted = variables_of(place_layers(recipe, shape, outputs))
-        renamed = [replace(variable, name=name) for variable, name in zip(wanted, names, strict=True)]
-        misfits = [problem for variable in renamed if (problem := misfit(variable, tensors[variable.name]))]
-        if not misfits:
-            if not (is_named or in_graph):
+        problems = [problem for variable in wanted if (problem := _misfit(variable, tensors[variable.name]))]
+        if not problems:
+            if not is_named:
                 _refuse_untrained(names, tensors)
-            return renamed, outputs
-        problems += misfits
+            return wanted, outputs
     by_shape = [(found, outputs) for wanted, outputs in options if (found := _by_shape(wanted, stored))]
     if len(by_shape) == 1 and len(by_shape[0][0]) == len(stored):
         return by_shape[0]
@@ -92,7 +88,7 @@ def _by_shape(wanted: list[Variable], stored: Tensors) -> list[Variable] | None:
     return found
 
 
-def misfit(variable: Variable, array: np.ndarray) -> str | None:
+def _misfit(variable: Variable, array: np.ndarray) -> str | None:
     # A bias may be stored as a row, to broadcast.
     is_row = len(variable.shape) == 1 and array.shape[-1:] == variable.shape and array.size == variable.shape[0]
     if (array.shape == variable.shape or is_row) and array.dtype.kind == "f":

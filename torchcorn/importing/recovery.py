@@ -1,135 +1,257 @@
-"""A recipe for the network in a .meta graph, and a list of what the graph left unsaid."""
+"""A recipe for the network that was found in a graph, with its weights and a list of what the graph left unsaid."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from torchcorn.errors import InputError
-from torchcorn.importing.graph_choice import choose_network
-from torchcorn.importing.graph_input import FoundInput, trace_input
-from torchcorn.importing.graph_layers import CannotCarry, FoundLayer, FoundNetwork, initial_values
-from torchcorn.importing.graph_training import FoundTraining, trace_training
+from torchcorn.errors import InputError, some_of
+from torchcorn.importing.graph_layers import FoundNetwork
+from torchcorn.importing.graph_training import FoundTraining
+from torchcorn.importing.lowering.arranging import make
+from torchcorn.importing.lowering.fusing import FILTERS
+from torchcorn.importing.lowering.values import Made, Weight, in_order, tidy
+from torchcorn.importing.preparation import Image, Preparation, Range
+from torchcorn.model.variables import STATISTICS
+from torchcorn.recipe.layers import KINDS
 from torchcorn.recipe.settings import Recipe
+from torchcorn.recipe.shapes import INPUT, layer_names
 from torchcorn.records.layouts.raw import square_shape
-from torchcorn.tf_files.graph import Graph, Node
 
 _STEP_TYPES = ("int32", "int64")
+_PARTS = ("weight", "bias", *STATISTICS)
 
 
 @dataclass(frozen=True)
-class Traced:
-    network: FoundNetwork
-    input: FoundInput
-    training: FoundTraining
+class Head:
+    """The network's last layer, and what its outputs are."""
+
+    end: Made
+    is_regression: bool
+    ending: str = ""  # As in `Origin`.
+    gaps: tuple[str, ...] = ()
 
 
-def trace(graph: Graph, tensors: Mapping[str, np.ndarray], output: str | None) -> Traced:
-    network = choose_network(graph, tensors, output)
-    if len(set(network.variables)) < len(network.variables):
-        raise CannotCarry(network.output, ", whose layers share variables")
-    for variable in network.variables:
-        if variable.name not in tensors:
-            raise InputError(f"The graph uses the variable {variable.name}, but the checkpoint does not hold it.")
-    return Traced(network, trace_input(network), trace_training(graph, network, tensors))
+@dataclass(frozen=True)
+class InputStage:
+    """The recipe's [input], after some of the graph's first layers have gone into it."""
+
+    range: Range
+    crop: tuple[int, int] | None = None
+    standardise: bool = False
 
 
-def with_graph_names(graph: Graph, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """A Saver that was given a dict stores variables under other names than the graph's. Add the graph's."""
-    renamed: dict[str, np.ndarray] = {}
-    for save in (node for node in graph.nodes if node.op == "SaveV2"):
-        keys = (key.decode(errors="replace") for key in save.input(1).attribute("value").tensor.strings)
-        pairs = zip(keys, save.inputs[3:], strict=False)
-        renamed |= {node.name: tensors[key] for key, node in pairs if key in tensors and node.is_variable}
-    return renamed | dict(tensors)
+@dataclass(frozen=True)
+class Recovered:
+    recipe: Recipe
+    shape: Image
+    outputs: int
+    weights: dict[str, Weight]  # By state_dict key. A batch norm that must be measured has no statistics here.
+    names: dict[Made, str] = field(default_factory=dict)
+    stages: dict[Made, InputStage] = field(default_factory=dict)  # For the layers that went into [input].
+    gaps: tuple[str, ...] = ()
 
 
-def image_shape(traced: Traced, tensors: Mapping[str, np.ndarray]) -> tuple[int, int, int] | None:
-    """The shape that the graph gives one image. A flat input is a square, by the rule for raw records."""
-    shape = traced.input.shape or ()
-    if len(shape) in (2, 3):
-        return shape[0], shape[1], shape[2] if len(shape) == 3 else 1
-    first = tensors[traced.network.variables[0].name]
-    return square_shape(len(first), "uint8") if first.ndim == 2 and len(shape) <= 1 else None
-
-
-def pixel_range_for(found: FoundInput, given: tuple[float, float] | None) -> tuple[float, float]:
-    if given is None and not found.is_bytes:
-        raise InputError(
-            f"The graph does not say what range of pixels reached {found.source}. Give the values of black and "
-            "white, as in --pixel-range 0 1 for x / 255, --pixel-range -0.5 0.5 for x / 255 - 0.5, or "
-            "--pixel-range 0 255."
+def choose_head(network: FoundNetwork, wants_classes: bool | None) -> Head:
+    """`wants_classes` is what the user or the data says, if anything."""
+    end, (width,), use = network.end, network.end.shape, network.use
+    is_sigmoid = end.kind == "sigmoid"
+    if network.is_several:
+        if wants_classes:
+            raise InputError("This network has several heads, so its outputs are values and take no class names.")
+        return Head(
+            end, True, gaps=(f"that its {width} outputs are several heads: they are values here, side by side",)
         )
-    return found.range_for(given or (0, 255))
+    if width == 1 and (is_sigmoid or use == "classes"):
+        if wants_classes:
+            return Head(_paired(end.inputs[0] if is_sigmoid else end), False, "logit pair" if is_sigmoid else "pair")
+        gap = "what its one output is: a probability, kept as a value; --classes A,B makes two classes of it"
+        return Head(
+            end if is_sigmoid else make("sigmoid", end, end.node), True, "" if is_sigmoid else "sigmoid", (gap,)
+        )
+    if width == 1 or wants_classes is False or (use == "values" and not wants_classes):
+        return Head(end, True)
+    gaps = [f"what its {width} outputs are: they are taken as class scores; for values, --set model.task=regression"]
+    if is_sigmoid:
+        gaps = [
+            "its last sigmoid: the scores before it rank the classes alike, but are not each a probability of their "
+            "own; to keep it, --set model.task=regression"
+        ]
+        return Head(end.inputs[0], False, "logit", tuple(gaps))
+    return Head(end, False, gaps=tuple(gaps * (use == "unknown" and not wants_classes)))
 
 
-def recover_recipe(
-    traced: Traced,
-    tensors: Mapping[str, np.ndarray],
-    shape: tuple[int, int, int],
-    pixel_range: tuple[float, float] | None,
-) -> tuple[Recipe, list[str]]:
-    training, gaps = traced.training, list(traced.training.gaps)
-    layers = [_layer_table(layer, tensors, training.l2, gaps) for layer in traced.network.layers]
-    last = next(layer for layer in reversed(layers) if "tf_names" in layer)
-    if last["type"] == "conv" and all(layer["type"] != "global_pool" for layer in layers):
-        if math.prod((traced.network.output.shape() or (1, -1))[1:]) != last["channels"]:
-            raise CannotCarry(traced.network.output, ", which gives a map and not one row for each image")
-        layers.append({"type": "global_pool"})  # Of a single pixel, so it only flattens.
-    outputs = last.pop("units", None) or last["channels"]
-    model: dict[str, Any] = {"layers": layers}
-    if outputs == 1:
-        if not training.is_regression:
-            raise CannotCarry(traced.network.output, ", a single output without a squared or absolute error")
-        model["task"] = "regression"
-    elif training.is_regression:
-        training.sections.pop("loss", None)
-        gaps.append(f"the loss: its {outputs} outputs are taken as class scores, and trained on cross-entropy")
-    if training.step and (step := tensors.get(training.step.name)) is not None and step.dtype.name in _STEP_TYPES:
+def _paired(logit: Made) -> Made:
+    """The softmax of [0, z] is [1 - sigmoid(z), sigmoid(z)]."""
+    if logit.kind != "dense":
+        return make("pad", logit, logit.node, channels=(1, 0))
+
+    def widened(weight: Weight) -> Weight:
+        return Weight(weight.known, lambda array: np.insert(weight.arrange(array), 0, 0, axis=-1))
+
+    weights = {part: widened(weight) for part, weight in logit.weights.items()}
+    return replace(logit, shape=(2,), settings=logit.settings | {"units": 2}, weights=weights, tensor=None)
+
+
+def recover_recipe(network: FoundNetwork, head: Head, training: FoundTraining, preparation: Preparation) -> Recovered:
+    layers, wanted = in_order(head.end), network.entry.image
+    stages = _input_stages(layers, preparation)
+    last, stage = list(stages.items())[-1]
+    first = preparation.layers(wanted, stage.range[0])
+    own = [made for made in layers if made not in stages]
+    names = layer_names([*(table["type"] for table in first), *(made.kind for made in own)])
+    named = dict(zip(own, names[len(first) :], strict=True))
+    sources = named | {last: names[len(first) - 1] if first else INPUT}
+    tables = [
+        _table(made, [sources[each] for each in made.inputs], sources[before], network, training)
+        for before, made in zip([last, *own], own, strict=False)
+    ]
+    _open_head(own, tables)
+    weights = {
+        f"{name}.{part}": made.weights[part] for made, name in named.items() for part in _PARTS if part in made.weights
+    }
+    model: dict[str, Any] = {"layers": first + tables, "task": "regression" if head.is_regression else "classification"}
+    model["freeze"] = _frozen(named, training)
+    step = training.step and network.probe.tensors.get(training.step.name)
+    if training.step and step is not None and step.dtype.name in _STEP_TYPES:
         model["tf_step"] = training.step.name, step.dtype.name
-    height, width, channels = shape
+    height, width, channels = shape = preparation.image(wanted)
     data: dict[str, Any] = {"size": height if height == width else (height, width)}
+    data |= {"fit": preparation.fit} if preparation.fit in ("crop", "pad") else {}
     data |= {"channels": channels} if channels in (1, 3) else {}
     data |= {} if shape == square_shape(math.prod(shape), "uint8") else {"shape": shape}
-    if traced.input.is_pipeline:
-        gaps.append(f"the input pipeline up to {traced.input.source}: add any crop or augmentation yourself")
-    if not traced.input.batch_size:
-        gaps.append("train.batch_size: the graph takes batches of any size")
+    images = (network.delivery[1].images if network.delivery else None) or network.entry.images
+    batch_size = None if images.is_open or images.count == 1 else images.count
+    crop = stage.crop and (stage.crop[0] if stage.crop[0] == stage.crop[1] else stage.crop)
+    is_random = any(made.kind == "crop" and made.note for made in stages)
     table = training.sections | {
         "data": data,
-        "input": {"range": pixel_range_for(traced.input, pixel_range), "standardise": traced.input.standardise},
+        "input": {"range": stage.range, "standardise": stage.standardise, "crop": crop},
+        "augment": {"random_crop": is_random},
         "model": model,
-        "train": {"batch_size": traced.input.batch_size} if traced.input.batch_size else {},
+        "train": {"batch_size": batch_size} if batch_size else {},
     }
     try:
-        return msgspec.convert(table, Recipe), gaps
+        recipe = msgspec.convert(table, Recipe)
     except msgspec.ValidationError as error:
-        raise InputError(f"The graph has a setting that no recipe can hold: {error}. Use --recipe.") from error
+        raise InputError(f"The graph has a setting that no recipe can hold: {error}.") from error
+    gaps = [
+        *network.notes,
+        *_grouped([made for made in own if made.note]),
+        *head.gaps,
+        *_weight_gaps(weights),
+        *training.gaps,
+    ]
+    gaps += [f"the output {end.wire.node.name}: it is taken for an aid to training" for end in network.choice.left_out]
+    gaps += ["train.batch_size: the graph does not state it"] * (not batch_size)
+    return Recovered(recipe, shape, head.end.shape[0], weights, named, stages, tuple(gaps))
 
 
-def _layer_table(
-    layer: FoundLayer, tensors: Mapping[str, np.ndarray], l2: Mapping[Node, float], gaps: list[str]
+def _input_stages(layers: list[Made], preparation: Preparation) -> dict[Made, InputStage]:
+    """A first crop, scaling by constants and standardisation are the recipe's [input], in that order."""
+    readers = Counter(source for made in layers for source in made.inputs)
+    image = layers[0].shape
+    stage = InputStage(preparation.range, (image[0], image[1]) if preparation.fit == "centre" else None)
+    stages = {layers[0]: stage}
+    for before, made in pairwise(layers):
+        settings = made.settings
+        if made.inputs != (before,) or readers[before] > 1 or stage.standardise or preparation.by_channel():
+            break
+        if (
+            made.kind == "scale"
+            and not any(isinstance(value, tuple) for value in settings.values())
+            and settings.get("factor", 1)
+        ):
+            low, high = (value * settings.get("factor", 1) + settings.get("offset", 0) for value in stage.range)
+            digits = 6 - math.floor(math.log10(abs(high - low) * 1.001))
+            stage = replace(stage, range=(tidy(round(low, digits), 9), tidy(round(high, digits), 9)))
+        elif made.kind == "clip" and all(
+            np.clip(x, settings.get("low"), settings.get("high")) == x for x in stage.range
+        ):
+            pass  # No pixel reaches its bounds.
+        elif preparation.fit == "border":
+            break
+        elif made.kind == "standardise":
+            stage = replace(stage, standardise=True)
+        elif made.kind == "crop" and made.note and not stage.crop and made.shape[2] == image[2] and _is_central(made):
+            stage = replace(stage, crop=(made.shape[0], made.shape[1]))
+        else:
+            break
+        stages[made] = stage
+    return stages
+
+
+def _is_central(crop: Made) -> bool:
+    return all(before == (before + after) // 2 for before, after in crop.settings.values())
+
+
+def _table(
+    made: Made, sources: list[str], previous: str, network: FoundNetwork, training: FoundTraining
 ) -> dict[str, Any]:
-    table = dict(layer.table)
-    if table["type"] == "dropout" and table["keep"] is None:
-        gaps.append(f"the keep probability of {layer.node.name}: it is fed, so keep = 1 (no dropout) stands in for it")
-        table["keep"] = 1.0
-    if layer.weight is None:
-        return table
-    shape = tensors[layer.weight.name].shape
-    if len(shape) != (2 if table["type"] == "dense" else 4):
-        raise CannotCarry(layer.node, f", whose weights have the shape {shape}")
-    if table["type"] == "dense":
-        table["units"] = shape[1]
-    else:
-        table |= {"channels": shape[3], "kernel": shape[0] if shape[0] == shape[1] else shape[:2]}
-    deviation, start = initial_values(layer.weight)
-    return table | {
-        "std": 0.0 if start == 0 else deviation,
-        "bias": (initial_values(layer.bias)[1] or 0.0) if layer.bias else False,
-        "l2": l2.get(layer.weight, 0.0),
-        "tf_names": [variable.name for variable in (layer.weight, layer.bias) if variable],
-    }
+    table = {"type": made.kind, **made.settings} | ({} if sources == [previous] else {"inputs": sources})
+    if "tf_names" in KINDS[made.kind].__struct_fields__:
+        table["tf_names"] = [made.weights[part].name for part in _PARTS if part in made.weights]
+    if made.kind in FILTERS:
+        kernel, bias = made.weights["weight"].source, made.weights.get("bias")
+        deviation, start = network.probe.initial_values(kernel)
+        table |= {"std": 0.0 if start == 0 else deviation, "l2": training.l2.get(kernel, 0.0)}
+        table["bias"] = (network.probe.initial_values(bias.source)[1] or 0.0) if bias else False
+    return table
+
+
+def _open_head(layers: list[Made], tables: list[dict[str, Any]]) -> None:
+    """The last layer with a kernel takes its size from the data, so that `start_from` can give it other classes."""
+    for made, table in zip(reversed(layers), reversed(tables), strict=True):
+        if made.shape[-1] != layers[-1].shape[0] or len(made.inputs) > 1 or made.kind == "depthwise_conv":
+            return
+        if made.kind == "dense" or (made.kind == "conv" and _HAS_OPEN_CONV):
+            table.pop("units" if made.kind == "dense" else "channels")
+        if made.kind in FILTERS:
+            return
+
+
+_HAS_OPEN_CONV = not next(each for each in msgspec.structs.fields(KINDS["conv"]) if each.name == "channels").required
+
+
+def _frozen(named: dict[Made, str], training: FoundTraining) -> list[str]:
+    """What the graph's optimizer left alone, and constants that shift the pixels before any layer has learned."""
+    frozen, is_early = [], True
+    for made, name in named.items():
+        is_early = is_early and made.kind not in FILTERS
+        parts = {part: weight for part, weight in made.weights.items() if part not in STATISTICS}
+        still = [
+            part for part, weight in parts.items() if _is_still(weight, training, is_early and made.kind == "affine")
+        ]
+        frozen += [name] if still and len(still) == len(parts) else [f"{name}.{part}" for part in still]
+    return frozen
+
+
+def _is_still(weight: Weight, training: FoundTraining, is_normalisation: bool) -> bool:
+    if training.trained is None:
+        return is_normalisation and "variable" not in weight.known.marks
+    return training.trained.isdisjoint(leaf.node for leaf in weight.known.leaves())
+
+
+def _weight_gaps(weights: dict[str, Weight]) -> list[str]:
+    uses = Counter(weight.source for weight in weights.values() if weight.source.is_variable)
+    shared = [node.name for node, count in uses.items() if count > 1]
+    computed = [
+        weight.name
+        for weight in weights.values()
+        if "variable" in weight.known.marks and not weight.source.is_variable and weight.name == weight.source.name
+    ]
+    gaps = [f"that layers share {some_of(shared)}: each has its own copy here"] * bool(shared)
+    return gaps + [f"how {some_of(computed)} is computed from variables: its result is the weight here"] * bool(
+        computed
+    )
+
+
+def _grouped(layers: list[Made]) -> list[str]:
+    """A deep network says the same of many dropouts."""
+    dropouts = [made for made in layers if made.kind == "dropout"]
+    more = f" (as for {len(dropouts) - 1} more)" * (len(dropouts) > 1)
+    return [made.note + more for made in dropouts[:1]] + [made.note for made in layers if made.kind != "dropout"]

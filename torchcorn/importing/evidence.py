@@ -1,0 +1,196 @@
+"""What labelled images show of how a model was fed, and of the order of its classes."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from torchcorn.errors import InputError, some_of
+from torchcorn.evaluation.class_order import better_order
+from torchcorn.importing.preparation import Preparation
+
+_SCREENED = 100  # Images on which every combination is tried. The best and its neighbours then get all.
+_SURE = 3.0  # Standard errors.
+_WORST_LOSS = 5.0  # One confident mistake must not outweigh the rest.
+_DOUBT = 1e-3  # The share of labels taken to be wrong. It tells against logits in the thousands, even if all are right.
+_ASPECTS = {"pixels": "the pixel range", "channel_order": "RGB or BGR", "fit": "how images were brought to size"}
+
+Outputs = Callable[[Preparation, np.ndarray], np.ndarray]  # For the images at these positions.
+
+
+@dataclass(frozen=True)
+class Finding:
+    """How the model did on the data, fed in one way."""
+
+    options: str
+    images: int
+    accuracy: float | None  # None for values.
+    loss: float  # Cross-entropy, at most 5 an image; or the mean absolute error.
+    verdict: str  # "chosen", "ruled out" or "not ruled out".
+
+
+@dataclass(frozen=True)
+class Settled:
+    preparation: Preparation | None  # None where the data shows nothing.
+    order: np.ndarray | None  # The model's output for each label.
+    findings: tuple[Finding, ...] = ()
+    gaps: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Result:
+    outputs: np.ndarray
+    losses: np.ndarray
+    hits: np.ndarray | None
+    order: np.ndarray | None
+
+    def rules_out(self, other: "_Result") -> bool:
+        """By more right answers, or by far less loss: a smaller range alone can lessen an overconfident model's."""
+        gain = 0.0 if self.hits is None or other.hits is None else _in_errors(self.hits * 1.0 - other.hits)
+        ratio = 1.3 if self.hits is None else 2
+        is_far = other.losses.mean() > ratio * self.losses.mean() + 0.005 * (self.hits is not None)
+        return gain > _SURE or (gain > -_SURE and is_far and _in_errors(other.losses - self.losses) > _SURE)
+
+    def is_like(self, other: "_Result") -> bool:
+        return bool(np.abs(self.outputs - other.outputs).max() <= 1e-3 * np.abs(self.outputs).max())
+
+
+def weigh(
+    outputs: Outputs,
+    targets: np.ndarray,
+    choices: dict[str, Sequence[Any]],
+    given: dict[str, Any],
+    base: Preparation,
+    is_regression: bool,
+) -> Settled:
+    """`choices` lists what each aspect may be, the usual first. `given` holds those that the user has stated."""
+    few = np.unique(np.linspace(0, len(targets) - 1, _SCREENED).astype(int))
+    every = np.arange(len(targets))
+
+    def result(preparation: Preparation, positions: np.ndarray) -> _Result:
+        return _scored(outputs(preparation, positions), targets[positions], is_regression)
+
+    combinations = [replace(base, **dict(zip(choices, each, strict=True))) for each in product(*choices.values())]
+    screened = {each: result(each, few) for each in combinations}
+    results = screened if len(few) == len(every) else {}
+    best = min(screened, key=lambda each: screened[each].losses.mean())
+    for _ in choices:
+        rivals = [
+            best,
+            replace(best, **given),
+            *(replace(best, **{name: each}) for name in choices for each in choices[name]),
+        ]
+        results |= {each: result(each, every) for each in rivals if each not in results}
+        standing = [each for each in results if not any(other.rules_out(results[each]) for other in results.values())]
+        best, before = min(standing or results, key=lambda each: round(results[each].losses.mean(), 5)), best
+        if best == before:
+            break
+    if not _is_informative(results[best], targets):
+        return Settled(None, None, _findings(results, None, choices))
+    allowed = [
+        each for each in results if each == replace(each, **given) and not results[best].rules_out(results[each])
+    ]
+    if not allowed:
+        wrong = [name for name in given if given[name] != getattr(best, name)]
+        theirs, ours = (" ".join(each.option(name) for name in wrong) for each in (replace(best, **given), best))
+        raise InputError(
+            f"The data contradicts {theirs}: the model does far better with {ours}.{_table(results, best, choices)}"
+        )
+    chosen = min(
+        allowed,
+        key=lambda each: (
+            not results[each].is_like(results[best]),
+            [choices[name].index(getattr(each, name)) for name in choices]
+            if results[each].is_like(results[best])
+            else [results[each].losses.mean()],
+        ),
+    )
+    gaps = []
+    for name in (name for name in choices if name not in given):
+        open_ones = [
+            each
+            for each in allowed
+            if getattr(each, name) != getattr(chosen, name) and not results[each].is_like(results[chosen])
+        ]
+        options = list(dict.fromkeys(each.option(name) for each in (chosen, *open_ones)))
+        if open_ones and (name == "pixels" or getattr(chosen, name) != choices[name][0]):
+            raise InputError(
+                f"The data does not settle {_ASPECTS[name]}. Give {' or '.join(options)}."
+                + _table(results, best, choices)
+            )
+        gaps += [
+            f"{_ASPECTS[name]}: {options[0]} did best, but the data does not rule out {some_of(options[1:])}"
+        ] * bool(open_ones)
+    return Settled(chosen, results[chosen].order, _findings(results, chosen, choices), tuple(gaps))
+
+
+def unclear_classes(guesses: np.ndarray, labels: np.ndarray, order: np.ndarray) -> list[int]:
+    """Labels that could as well swap their outputs: too few images show otherwise."""
+    present = np.unique(labels)
+    counts = np.array(
+        [np.bincount(guesses[labels == label], minlength=len(order))[order[present]] for label in present]
+    )
+    own = np.diag(counts)
+    is_open = (own[:, None] + own <= counts + counts.T) & ~np.eye(len(present), dtype=bool)
+    return present[is_open.any(1)].tolist()
+
+
+def _scored(outputs: np.ndarray, targets: np.ndarray, is_regression: bool) -> _Result:
+    outputs = np.nan_to_num(outputs.astype(np.float64), nan=0.0, posinf=1e30, neginf=-1e30)
+    if is_regression:
+        return _Result(outputs, np.abs(outputs[:, 0] - targets), None, None)
+    guesses, count = outputs.argmax(1), outputs.shape[1]
+    order = better_order(guesses, targets, count)
+    order = np.arange(count) if order is None else order
+    shifted = outputs - outputs.max(1, keepdims=True)
+    surprise = np.log(np.exp(shifted).sum(1, keepdims=True)) - shifted
+    losses = surprise[np.arange(len(targets)), order[targets]] + _DOUBT * surprise.mean(1)
+    return _Result(outputs, np.minimum(losses, _WORST_LOSS), guesses == order[targets], order)
+
+
+def _in_errors(differences: np.ndarray) -> float:
+    """How many standard errors their mean lies above zero. A few images are never sure."""
+    return float(differences.sum() / (math.sqrt(np.square(differences).sum()) or 1))
+
+
+def _is_informative(result: _Result, targets: np.ndarray) -> bool:
+    if result.hits is None:
+        return _in_errors(np.abs(targets - np.median(targets)) - result.losses) > _SURE
+    chance = np.bincount(targets).max() / len(targets)
+    return bool(result.hits.mean() - chance > _SURE * math.sqrt(chance * (1 - chance) / len(targets)) > 0)
+
+
+def _findings(
+    results: dict[Preparation, _Result], chosen: Preparation | None, choices: dict[str, Sequence[Any]]
+) -> tuple[Finding, ...]:
+    def finding(preparation: Preparation, result: _Result) -> Finding:
+        options = " ".join(preparation.option(name) for name in choices if len(choices[name]) > 1 or name == "pixels")
+        is_out = chosen is not None and any(other.rules_out(result) for other in results.values())
+        verdict = "chosen" if preparation == chosen else "ruled out" if is_out else "not ruled out"
+        accuracy = None if result.hits is None else float(result.hits.mean())
+        return Finding(options, len(result.losses), accuracy, float(result.losses.mean()), verdict)
+
+    return tuple(
+        sorted((finding(*each) for each in results.items()), key=lambda each: (each.verdict != "chosen", each.loss))[
+            :12
+        ]
+    )
+
+
+def evidence_lines(findings: Sequence[Finding]) -> list[str]:
+    width = max((len(each.options) for each in findings), default=0)
+    scores = [
+        f"error {each.loss:.4g}" if each.accuracy is None else f"{each.accuracy:6.1%} right, loss {each.loss:.3f}"
+        for each in findings
+    ]
+    return [
+        f"  {each.options:{width}}  {score} on {each.images:,} images"
+        for each, score in zip(findings, scores, strict=True)
+    ]
+
+
+def _table(results: dict[Preparation, _Result], best: Preparation, choices: dict[str, Sequence[Any]]) -> str:
+    return "".join(f"\n{line}" for line in evidence_lines(_findings(results, best, choices)))

@@ -1,0 +1,246 @@
+"""A graph's loss and penalties, known by their gradients: the graph's own, computed on trial numbers, against ours."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from torchcorn.importing.graph_layers import FoundNetwork
+from torchcorn.importing.lowering.entries import PLACEHOLDERS
+from torchcorn.importing.lowering.pipelines import delivered_shape, is_delivery
+from torchcorn.importing.lowering.values import tidy
+from torchcorn.importing.probing import Probe, cone, differentiated_name, forward, is_gradient, passed
+from torchcorn.tf_files.nodes import Node, Wire, upstream
+
+Given = dict[Wire, np.ndarray]
+Gradient = Callable[[np.ndarray], np.ndarray | None]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A batch on which the loss's gradient can be computed."""
+
+    given: Given  # The images, the outputs and the labels.
+    output: Wire
+    labels: np.ndarray | None  # None where the graph holds its own.
+
+    @property
+    def count(self) -> int:
+        return len(self.given[self.output])
+
+
+def read_loss(
+    found: FoundNetwork, gradients: set[Node], is_regression: bool
+) -> tuple[dict[str, Any], list[Trial], list[str]]:
+    """The recipe's [loss], the trials that ran, and what is not carried over. `gradients` feed the optimizer."""
+    ours = "the mean squared error" if is_regression else "the mean cross-entropy"
+    unknown = [f"the loss: it is none of torchcorn's{_peculiarities(found)}, so training here minimises {ours}"]
+    output = found.choice.heads[0].wire
+    scope = {node for node in gradients if differentiated_name(node) == output.node.name}
+    entering = {passed(wire) for node in scope for wire in node.inputs if wire.node not in scope}
+    entering = {wire for wire in entering if is_gradient(wire.node) and wire.node not in scope}
+    if found.is_several or len(entering) != 1 or found.end.kind == "softmax":
+        return {}, [], unknown
+    (wire,) = entering
+    trials = list(_trials(found, wire, is_regression))
+    reader = _regression if is_regression else _classification
+    readings = [reader(_gradient(found.probe, wire, trial), trial) for trial in trials]
+    if not readings or any(reading is None or reading[0] != readings[0][0] for reading in readings):  # type: ignore[index]
+        return {}, trials, unknown
+    settings, _, gaps = readings[0]  # type: ignore[misc]
+    sums = [reading[1] for reading in readings if reading]
+    means = [factor * trial.count for factor, trial in zip(sums, trials, strict=True)]
+    is_mean = np.allclose(means, means[0], 1e-5) and (len(trials) > 1 or abs(sums[0] - 1) > 1e-5)
+    if not is_mean and not np.allclose(sums, sums[0], 1e-5):
+        return {}, trials, unknown
+    if (factor := tidy(means[0] if is_mean else sums[0], 5)) != 1:
+        gaps = [*gaps, f"the loss: it is {factor:g} times the {'mean' if is_mean else 'sum'} that is used here"]
+    return settings | {"reduction": "mean" if is_mean else "sum"}, trials, gaps + _side_losses(found, gradients)
+
+
+def _peculiarities(found: FoundNetwork) -> str:
+    """For the message alone. They decide nothing."""
+    after, signs = forward([found.choice.heads[0].wire.node]), []
+    for entropy in sorted((node for node in after if "CrossEntropy" in node.op), key=str)[:1]:
+        labels, later = cone([entropy.input(1)], after), forward([entropy])
+        signs += ["a second softmax"] * any(node.op == "Softmax" for node in cone([entropy.input(0)]) & after)
+        signs += ["label smoothing"] * any(node.op.startswith("Add") and node.input(0).op == "Mul" for node in labels)
+        signs += ["weighting of samples"] * any(
+            node.op == "Mul" and node.input(1).op.startswith("Gather") for node in later
+        )
+    return f" (it has {', '.join(signs)})" if signs else ""
+
+
+def _side_losses(found: FoundNetwork, gradients: set[Node]) -> list[str]:
+    """A loss may also read the layers before the output, and a layer may keep gradients from passing."""
+    output, names = found.choice.heads[0].wire.node, {differentiated_name(node) for node in gradients}
+    network = upstream([output])
+    tensors = {made.tensor[0].node for made in found.layers if made.tensor} & network - {output}
+    sides = sorted(str(user) for node in tensors for user in node.users if user.name in names and user not in network)
+    stops = sorted(
+        str(node)
+        for node in network
+        if node.op == "StopGradient" and node.input(0) in tensors and node.input(0).op != "Mean"
+    )
+    gaps = [f"the loss: its further term from {side} is not carried over" for side in sides[:1]]
+    return gaps + [f"{stop}: gradients pass it here" for stop in stops[:1]]
+
+
+def _trials(found: FoundNetwork, gradient: Wire, is_regression: bool) -> Iterator[Trial]:
+    output, (width,) = found.choice.heads[0].wire, found.end.shape
+    image, flow = found.delivery or (found.entry.wire, found.entry.flow())
+    nodes = cone([gradient.node], [output.node])
+    wires = {wire for node in nodes - {output.node} for wire in node.inputs} - {image}
+    labels = [
+        wire
+        for wire in wires
+        if is_delivery(wire.node) or (wire.node.op in PLACEHOLDERS and wire.node.attributes.get("dtype") != "bool")
+    ]
+    recorded = output.node.shape(output.port)
+    stated = {(node.shape() or (-1,))[0] for node in nodes if node.op == "Const" and not is_gradient(node)}
+    counts = [flow.count] if flow.images and not flow.images.is_open else [5, 8]
+    for attempt in (counts, *([count] for count in sorted(stated) if 1 < count <= 4096)):
+        trials = []
+        for count in attempt:
+            values = np.arange(count) * 1.5 - 2 if is_regression else np.arange(count) * 3 % width
+            shapes = [(count, *recorded[1:])] if recorded and min(recorded[1:], default=1) > 0 else [(count, width)]
+            given = {image: np.broadcast_to(0.0, flow.full_shape(count)), output: np.zeros(shapes[0])}
+            forms = [values, values[:, None]] + (
+                [] if is_regression else [np.eye(width)[values] if width < 5000 else values]
+            )
+            for form in forms if len(labels) == 1 else [] if labels else [None]:
+                stated_shape = delivered_shape(labels[0]) if labels else None
+                if (
+                    stated_shape
+                    and form is not None
+                    and (len(stated_shape) != form.ndim or stated_shape[1:] not in (form.shape[1:], (-1,)))
+                ):
+                    continue
+                trial = Trial(
+                    given | ({} if form is None else {labels[0]: form}), output, None if form is None else values
+                )
+                result = found.probe.array(gradient, trial.given)
+                if result is not None and result.size == count * width:
+                    trials.append(trial)
+                    break
+        if len(trials) == len(attempt):
+            yield from trials
+            return
+
+
+def _gradient(probe: Probe, wire: Wire, trial: Trial) -> Gradient:
+    def at(outputs: np.ndarray) -> np.ndarray | None:
+        result = probe.array(wire, trial.given | {trial.output: outputs.reshape(trial.given[trial.output].shape)})
+        return None if result is None else result.reshape(outputs.shape)
+
+    return at
+
+
+def _agrees(found: np.ndarray | None, expected: np.ndarray) -> bool:
+    return found is not None and bool(np.abs(found - expected).max() <= 2e-6 * np.abs(expected).max())
+
+
+def _softmax(logits: np.ndarray) -> np.ndarray:
+    powers = np.exp(logits - logits.max(1, keepdims=True))
+    return powers / powers.sum(1, keepdims=True)
+
+
+def _classification(gradient: Gradient, trial: Trial) -> tuple[dict[str, Any], float, list[str]] | None:
+    """Cross-entropy's gradient is factor * (softmax - target)."""
+    first, second, third = np.random.default_rng(0).normal(
+        size=(3, trial.count, trial.given[trial.output].size // trial.count)
+    )
+    at_first, at_second, change = gradient(first), gradient(second), _softmax(first) - _softmax(second)
+    if (
+        at_first is None
+        or at_second is None
+        or not (factor := float(((at_first - at_second) * change).sum() / (change**2).sum())) > 0
+    ):
+        return None
+    targets = _softmax(first) - at_first / factor
+    labels, width = targets.argmax(1) if trial.labels is None else trial.labels, first.shape[1]
+    smoothing = round(float(1 - targets.max(1).mean()) * width / (width - 1), 5) + 0.0
+    exact = (np.arange(width) == labels[:, None]) * (1 - smoothing) + smoothing / width
+    if not 0 <= smoothing < 1 or not all(_agrees(gradient(z), factor * (_softmax(z) - exact)) for z in (first, third)):
+        return None
+    is_clipped = not _agrees(gradient(third * 30), factor * (_softmax(third * 30) - exact))
+    gaps = ["the loss: its bound on very small probabilities is not carried over"] * is_clipped
+    return {"label_smoothing": smoothing}, factor, gaps
+
+
+def _regression(gradient: Gradient, trial: Trial) -> tuple[dict[str, Any], float, list[str]] | None:
+    """An error's gradient changes sign at the target, and is factor * 2 * error, or factor * its sign."""
+    if trial.given[trial.output].size != trial.count:
+        return None
+    targets = trial.labels
+    if targets is None:
+        low, high = np.full(trial.count, -1e6), np.full(trial.count, 1e6)
+        for _ in range(60):
+            if (slope := gradient(targets := (low + high) / 2)) is None:
+                return None
+            low, high = np.where(slope < 0, targets, low), np.where(slope < 0, high, targets)
+    assert targets is not None
+    errors = np.random.default_rng(0).choice([-1, 1], trial.count) * np.linspace(1, 2, trial.count)
+    if (slope := gradient(targets + errors)) is None:
+        return None
+    for name, form in (("squared", lambda error: 2 * error), ("absolute", np.sign)):
+        factor = float(np.mean(slope / form(errors)))
+        if factor > 0 and all(
+            _agrees(gradient(targets + errors * size), factor * form(errors * size)) for size in (1e-3, -1, 1e3)
+        ):
+            return {"error": name}, factor, []
+    return None
+
+
+def penalty_rate(probe: Probe, variable: Node, gradient: Wire, network: set[str], trials: list[Trial]) -> float | None:
+    """The r for which the optimizer is given backpropagation's gradient + r * weight, if there is one.
+
+    `network` names the nodes that lead to an output, in every tower.
+    """
+    if differentiated_name(passed(gradient).node) in network:
+        return 0.0
+    nodes = cone([gradient.node], _entering(gradient, network))
+    ends = sorted(
+        {
+            wire
+            for node in nodes
+            for wire in node.inputs
+            if differentiated_name(wire.node) in network
+            and differentiated_name(node) not in network
+            and is_gradient(wire.node)
+        },
+        key=str,
+    )
+    branches = [wire for wire in ends if passed(wire).node.op == "Merge"][1:]  # Of a cond, only one branch runs.
+    shape = probe.tensors[variable.name].shape
+    weight, pushed = np.random.default_rng(0).random((2, *shape), np.float32) * 4 - 2
+
+    def given(through: np.ndarray, trial: Mapping[Wire, np.ndarray]) -> np.ndarray | None:
+        zero = np.zeros_like(through)
+        result = probe.array(
+            gradient,
+            {**trial, **{wire: zero if wire in branches else through for wire in ends}, Wire(variable): weight},
+        )
+        return result if result is not None and result.shape == shape else None
+
+    batches = [trial.given for trial in trials] or [{}]
+    if not ends or (pull := given(np.zeros_like(weight), batches[0])) is None:
+        return None
+    rate = tidy(float(pull.flat[0] / weight.flat[0]), 6)
+    is_l2 = rate >= 0 and _agrees(pull, rate * weight) and _agrees(given(1e4 * pushed, batches[0]), 1e4 * pushed + pull)
+    is_steady = not any(node.op == "Shape" for node in nodes) or _agrees(
+        given(np.zeros_like(weight), batches[-1]), pull
+    )
+    return rate if is_l2 and is_steady else None
+
+
+def _entering(gradient: Wire, network: set[str]) -> Iterator[Node]:
+    pending, seen = [gradient.node], {gradient.node}
+    while pending:
+        node = pending.pop()
+        if differentiated_name(node) in network or node.name in network:
+            yield node
+        else:
+            pending += [wire.node for wire in node.inputs if wire.node not in seen]
+            seen.update(wire.node for wire in node.inputs)

@@ -1,0 +1,248 @@
+"""Where the image enters a graph, and in what shape."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from torchcorn.errors import InputError
+from torchcorn.importing.lowering.folding import operation
+from torchcorn.importing.lowering.formula_ops import settle
+from torchcorn.importing.lowering.layer_ops import RESIZES
+from torchcorn.importing.lowering.pipelines import delivered_shape, is_delivery
+from torchcorn.importing.lowering.values import OPEN_BATCH, Flow, Held, Images, Known, Made, Value, in_order
+from torchcorn.recipe.layer_rules import Misfit, Shape, pair, spell
+from torchcorn.recipe.layers import KINDS, Filtered, Pool
+from torchcorn.records.layouts.raw import square_shape
+from torchcorn.tf_files.nodes import Node, Wire, reach
+
+PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
+_DECODERS = ("DecodeJpeg", "DecodePng", "DecodeBmp", "DecodeGif", "DecodeImage")
+_PARSERS = ("ParseExample", "ParseExampleV2", "ParseSingleExample")
+_TRIAL_SIDE = 320  # Of the image that is followed until the graph shows its true size.
+_LARGEST_SIDE = 1024
+_CONVOLUTIONS = ("Conv2D", "DepthwiseConv2dNative")
+_MAX_VALUES = 2**26
+
+
+class OpenShape(InputError):
+    def __init__(self, hint: str = "") -> None:
+        super().__init__(f"The graph does not say how large its images are. Give --shape HEIGHT WIDTH CHANNELS.{hint}")
+
+
+class ShapeFound(Exception):
+    """An operation has shown what the entry left open, so the graph must be followed again."""
+
+    def __init__(self, sizes: Shape, is_guess: bool = False) -> None:
+        self.sizes, self.is_guess = sizes, is_guess
+
+
+@dataclass(frozen=True)
+class Entry:
+    wire: Wire
+    image: tuple[int, int, int]
+    tensor: Shape  # As TensorFlow has one image there, with a batch axis where it has one.
+    images: Images
+    channels_first: bool
+    is_bytes: bool  # The graph says that it runs from 0 to 255.
+    wanted: Shape | None  # What is known of the image's axes, while some are still open.
+
+    def flow(self) -> Held:
+        made = Made("input", (), self.image, self.wire.node, {"is_bytes": self.is_bytes, "entry": self})
+        view = (
+            np.arange(math.prod(self.image), dtype=np.int32).reshape(self.image).transpose(2, 0, 1)
+            if self.channels_first
+            else None
+        )
+        first = self.channels_first and len(self.tensor) == 4
+        return Held(
+            made=made,
+            view=None if view is None else view.reshape(self.tensor),
+            shape=self.tensor,
+            images=self.images,
+            channels_first=first,
+        )
+
+
+def is_source(wire: Wire) -> bool:
+    """Whether numbers first appear here, out of a file's bytes or a record."""
+    node = wire.node
+    if node.op in ("Slice", "StridedSlice"):  # The pixels of a row that also holds its label.
+        return node.input(0).op == "DecodeRaw" and not node.attributes.get("shrink_axis_mask") and _runs_forward(node)
+    if operation(node) == "Gather":  # tf.train.slice_input_producer, on an array in the graph.
+        return is_delivery(node.input(1))
+    return node.op in ("Fed", "DecodeRaw", *_PARSERS) or bool(_decoders(node))
+
+
+def _runs_forward(node: Node) -> bool:
+    return node.op == "Slice" or np.array_equal(node.input(3).attributes.get("value", 0), [1])
+
+
+def _decoders(node: Node) -> list[Node]:
+    """tf.image.decode_image chooses among decoders by the file's first bytes."""
+    passing = ("Merge", "Squeeze", "Reshape", "Identity")
+    if node.op != "Merge":
+        return [node] * (node.op in _DECODERS)
+    found = reach(
+        [node],
+        lambda each: (
+            [wire.node for wire in each.inputs[: None if each.op == "Merge" else 1]] if each.op in passing else []
+        ),
+    )
+    ends = [each for each in found if each.op not in passing]
+    return (
+        ends
+        if all(each.op in (*_DECODERS, "DecodeRaw") for each in ends) and any(each.op in _DECODERS for each in ends)
+        else []
+    )
+
+
+def entry_at(wire: Wire, given: Shape | None, shown: Shape | None) -> Entry:
+    """`given` is the user's shape. `shown` is what later operations have said of the image's axes."""
+    sizes, batch = _stated(wire)
+    name, is_flat = wire.node.name, len(sizes or shown or ()) == 1
+    axes = shown or (sizes if len(sizes) in (2, 3) else (-1, -1, -1))
+    if len(axes) == 1:
+        sizes, axes = axes, given or square_shape(axes[0], "uint8") or ()
+        if not axes:
+            raise OpenShape
+    axes = (*axes, 1)[:3]
+    first = axes[0] in (1, 3) and axes[2] not in (1, 3, 4) and axes != given
+    stated = (*axes[1:], axes[0]) if first else axes
+    is_sought = shown is None and len(sizes) < 2  # A reshape may still show that channels come first.
+    count = sizes[0] if is_flat else -1
+    if given and count > 0 and count != math.prod(given):
+        raise InputError(f"The shape is {spell(given)}, but the graph takes {count:,} values for each image.")
+    fixed = stated if shown is None or (is_flat and given and math.prod(stated) != math.prod(given)) else ()
+    if given and any(size not in (-1, theirs) for size, theirs in zip(fixed, given, strict=False)):
+        takes = spell(stated).replace("-1", "any")
+        raise InputError(f"The shape is {spell(given)}, but the graph takes images of {takes}.")
+    trial = (1, count, 1) if count > 0 else (_TRIAL_SIDE, _TRIAL_SIDE, 3)
+    height, width, channels = given or [size if size > 0 else other for size, other in zip(stated, trial, strict=True)]
+    if not 0 < height * width * channels <= _MAX_VALUES:
+        raise InputError(f"The graph's images are {height}x{width}x{channels}; the limit is {_MAX_VALUES:,} values.")
+    own: Shape = (channels, height, width) if first else (height, width, channels)
+    own = (math.prod(own),) if is_flat else own[:2] if len(sizes) == 2 else own
+    return Entry(
+        wire=wire.node.attributes.get("stands_for", wire),
+        image=(height, width, channels),
+        tensor=(1, *own) if batch else own,
+        images=Images(name, OPEN_BATCH, True) if batch == -1 else Images(name, batch or 1),
+        channels_first=first,
+        is_bytes=_is_bytes(wire.node),
+        wanted=axes if is_sought or not (given or min(stated) > 0) else None,
+    )
+
+
+def _stated(wire: Wire) -> tuple[Shape, int]:
+    """One image's sizes as far as the entry states them, and the batch's: -1 if open, and 0 for no such axis."""
+    node, shape = wire.node, delivered_shape(wire)
+    if decoders := _decoders(node):
+        channels = max(each.attributes.get("channels", 0) for each in decoders) or -1
+        return (shape if shape and len(shape) == 3 else (-1, -1, channels)), 0
+    if node.op in _PARSERS:
+        sparse = node.attributes.get("num_sparse", node.attributes.get("Nsparse", 0))
+        is_batch = node.op == "ParseExample" or len(shape or ()) > len(
+            node.attributes["dense_shapes"][wire.port - 3 * sparse]
+        )
+        return node.attributes["dense_shapes"][wire.port - 3 * sparse], -is_batch
+    if node.op in ("DecodeRaw", "Slice", "StridedSlice") and is_source(wire):
+        return (shape or (-1,))[-1:], -(len(shape or ()) > 1)
+    if not shape:
+        return (), 0 if node.attributes.get("is_single") else -1
+    is_one_image = len(shape) == 1 or (len(shape) == 3 and shape[2] in (1, 3) and (shape[0] > 1 or shape[1] == -1))
+    return (
+        (shape, 0)
+        if is_one_image or node.attributes.get("is_single") or (operation(node) == "Gather" and is_source(wire))
+        else (shape[1:], shape[0])
+    )
+
+
+def _is_bytes(node: Node) -> bool:
+    if node.op in ("Slice", "StridedSlice") and is_source(Wire(node)):
+        node = node.input(0)
+    if decoders := _decoders(node):
+        return all(
+            each.attributes.get("dtype", each.attributes.get("out_type", "uint8")) == "uint8" for each in decoders
+        )
+    return node.attributes.get("out_type" if node.op == "DecodeRaw" else "dtype") == "uint8"
+
+
+def look_for_shape(entry: Entry, wire: Wire, operands: Sequence[Value], has_given: bool) -> None:
+    """While the image's size is open, the first operation that states it settles it."""
+    node, flow, wanted = wire.node, operands[0], entry.wanted
+    if not isinstance(flow, Flow) or wanted is None:
+        return
+    other = operands[1].array if len(operands) > 1 and isinstance(operands[1], Known) else None
+    op, has_batch = operation(node), len(flow.shape) in (2, 4) or flow.count > 1
+    sizes: Shape = ()
+    if other is None:
+        is_pixels = op not in ("Shape", "Size", "Rank") and len(recorded := delivered_shape(wire) or ()) >= 3
+        sizes, has_batch = (recorded, len(recorded) == 4 or flow.count > 1) if is_pixels else ((), False)
+    elif op == "Reshape":
+        sizes = tuple(other.ravel().tolist())
+        has_batch = len(sizes) == 4 or flow.count > 1 or (len(sizes) > 1 and sizes[0] == -1)
+    elif op in RESIZES:
+        sizes, has_batch = (*other.tolist(), -1), False
+    elif op == "MatMul":
+        sizes, has_batch = (other.shape[bool(node.attributes.get("transpose_b"))],), False
+    elif op in _CONVOLUTIONS:
+        is_first = node.attributes.get("data_format") == "NCHW" and flow.shape == entry.tensor
+        sizes, has_batch = (
+            (other.shape[2], -1, -1) if is_first or entry.channels_first else (-1, -1, other.shape[2]),
+            False,
+        )
+    sizes = sizes[1:] if has_batch else sizes
+    if flow.is_learned:
+        is_stated = (
+            len(sizes) == 1
+            and sizes[0] > 0
+            and (
+                op == "MatMul"
+                or (
+                    np.array_equal(other, operands[1].for_other_batch())
+                    and not any(leaf.node.op == "Shape" for leaf in operands[1].leaves())
+                )
+            )
+        )
+        if is_stated and not has_given and (side := _side_that_fits(settle(flow).made, sizes[0])):
+            raise ShapeFound(tuple(side if size < 0 else size for size in wanted), is_guess=True)
+    elif len(sizes) == 1 and op == "MatMul":
+        is_flat = len(entry.tensor) < 3 or len(flow.shape) == len(entry.tensor)
+        raise ShapeFound(sizes) if is_flat else _square(sizes[0])
+    elif len(sizes) in (2, 3):
+        found = tuple(known if known > 0 else new for known, new in zip(wanted, (*sizes, 1), strict=False))
+        if found != wanted:
+            raise ShapeFound(found)
+
+
+def _square(count: int) -> Exception:
+    return ShapeFound(shape) if (shape := square_shape(count, "uint8")) else OpenShape()
+
+
+def _side_that_fits(last: Made, count: int) -> int | None:
+    """The one square size that gives a dense layer its inputs with no row left over at any stride.
+
+    None where the size does not matter at this point.
+    """
+    layers = [(made, KINDS[made.kind](**made.settings)) for made in in_order(last)[1:]]
+    image, fitting, counts = in_order(last)[0], [], set()
+    for side in range(1, _LARGEST_SIDE + 1):
+        shapes, is_even = {image: (side, side, image.shape[2])}, True
+        with suppress(Misfit):
+            for made, layer in layers:
+                given = shapes[made.inputs[0]]
+                shapes[made] = layer.output([shapes[source] for source in made.inputs], 0)
+                if isinstance(layer, Filtered | Pool):
+                    spare = pair(layer.kernel)[0] * (layer.padding == "valid")
+                    is_even = is_even and (given[0] - spare) % pair(layer.stride)[0] == 0
+            counts.add(math.prod(shapes[last]))
+            fitting += [(side, is_even)] * (math.prod(shapes[last]) == count)
+    if len(counts) == 1:
+        return None
+    sides = [side for side, is_even in fitting if is_even or len(fitting) == 1]
+    if len(sides) != 1:
+        raise OpenShape(f" Square images of {fitting[0][0]} to {fitting[-1][0]} pixels would fit." if fitting else "")
+    return sides[0]

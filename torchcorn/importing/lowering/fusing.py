@@ -1,0 +1,76 @@
+"""Neighbours that are one layer: a product and its bias, constants in a row, two bounds."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from torchcorn.importing.lowering.values import Made, in_order
+
+FILTERS = ("conv", "depthwise_conv", "dense")
+
+
+def fused(end: Made, kept: set[Made]) -> tuple[Made, dict[Made, Made]]:
+    """The new last layer, and what each layer became. The outputs of `kept` stay as they are."""
+    layers = in_order(end)
+    readers = Counter(source for made in layers for source in made.inputs)
+    became: dict[Made, Made] = {}
+    for made in layers:
+        new = replace(made, inputs=tuple(became[source] for source in made.inputs))
+        if len(made.inputs) == 1 and readers[made.inputs[0]] == 1 and made.inputs[0] not in kept:
+            first = new.inputs[0]
+            if (rule := _RULES.get((first.kind, new.kind))) and (both := rule(first, new)):
+                new = replace(both, tensor=made.tensor)
+        if new.kind == "scale" and new.settings.get("factor", 1) == 1 and new.settings.get("offset", 0) == 0:
+            readers[made] += readers[made.inputs[0]] - 1 + (made.inputs[0] in kept)
+            new = new.inputs[0]
+        elif new.kind == "clip" and (name := _CLIPS.get((new.settings.get("low"), new.settings.get("high")))):
+            new = replace(new, kind=name, settings={})
+        became[made] = new
+    return became[end], became
+
+
+def _with_bias(first: Made, second: Made) -> Made | None:
+    is_bias = set(second.weights) == {"bias"} and second.settings["per"] == first.settings.get("per", "channel")
+    if not is_bias or "bias" in first.weights:
+        return None
+    settings: dict[str, Any] = {"bias": 0.0} if first.kind in FILTERS else {"centre": True}
+    return replace(first, settings=first.settings | settings, weights=first.weights | second.weights)
+
+
+def _with_scale(first: Made, second: Made) -> Made | None:
+    """A norm that was written in steps."""
+    if (
+        set(second.weights) != {"weight"}
+        or second.settings["per"] != "channel"
+        or {"weight", "bias"} & {*first.weights}
+    ):
+        return None
+    return replace(first, settings=first.settings | {"scale": True}, weights=second.weights | first.weights)
+
+
+def _scales(first: Made, second: Made) -> Made:
+    a, b, c, d = (np.array(each.settings.get(*key), float) for each in (first, second) for key in _SCALE_KEYS)
+    values = {"factor": (a * c).tolist(), "offset": (b * c + d).tolist()}
+    return replace(
+        first, settings={key: tuple(each) if isinstance(each, list) else each for key, each in values.items()}
+    )
+
+
+def _bounds(first: Made, second: Made) -> Made | None:
+    earlier = {"low": 0.0} if first.kind == "relu" else first.settings
+    both = earlier | ({"low": 0.0} if second.kind == "relu" else second.settings)
+    is_both = len(earlier) == 1 and len(second.settings) < 2 and len(both) == 2 and both["low"] <= both["high"]
+    return replace(first, kind="clip", settings=both) if is_both else None
+
+
+_SCALE_KEYS = (("factor", 1), ("offset", 0))
+_CLIPS = {(0, None): "relu", (0, 6): "relu6"}
+_RULES: dict[tuple[str, str], Callable[[Made, Made], Made | None]] = {
+    **{(kind, "affine"): _with_bias for kind in (*FILTERS, "affine")},
+    **{(kind, "affine"): lambda a, b: _with_bias(a, b) or _with_scale(a, b) for kind in ("batch_norm", "layer_norm")},
+    **dict.fromkeys((("clip", "clip"), ("relu", "clip"), ("clip", "relu")), _bounds),
+    ("scale", "scale"): _scales,
+}

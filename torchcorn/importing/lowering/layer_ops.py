@@ -1,0 +1,266 @@
+"""Operations that are a layer each: convolutions, products with a matrix, pools, norms and resizing."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from torchcorn.importing.lowering.arranging import held, is_permutation, make
+from torchcorn.importing.lowering.formula_ops import augmentation, each_element, formula, layer_of, settle
+from torchcorn.importing.lowering.values import (
+    CannotCarry,
+    Flow,
+    Held,
+    Known,
+    Made,
+    Statistics,
+    Value,
+    Weight,
+    fixed,
+    is_uniform,
+    tidy,
+    typed,
+    whole_numbers,
+)
+from torchcorn.recipe.shapes import same_padding
+from torchcorn.tf_files.nodes import Node, Wire
+
+Margins = list[list[int]]  # Before and after, for rows and for columns.
+
+
+@dataclass(eq=False, kw_only=True)
+class Interleaved(Flow):
+    """Between SpaceToBatchND and BatchToSpaceND, which is how TensorFlow 1 dilates a convolution."""
+
+    source: Flow
+    block: list[int]
+    margins: Margins
+    filtered: tuple[Node, Value] | None = None
+
+
+def _is_first(node: Node) -> bool:
+    if (layout := node.attributes.get("data_format", "NHWC")) not in ("NHWC", "NCHW"):
+        raise CannotCarry(node, f"its layout is {layout}")
+    return layout == "NCHW"
+
+
+def _image(flow: Value, node: Node) -> Made:
+    if len(flow.shape) != 4:
+        raise CannotCarry(node, f"its input has the shape {flow.shape}, which is no image")
+    return layer_of(flow, node, 4, _is_first(node))
+
+
+def _window(sizes: Any, node: Node) -> int | tuple[int, int]:
+    batch, rows, columns, channels = (sizes[0], *sizes[2:], sizes[1]) if _is_first(node) else sizes
+    if batch != 1 or channels != 1:
+        raise CannotCarry(node, "its window spans images or channels")
+    return _compact(rows, columns)
+
+
+def _compact(rows: int, columns: int) -> int | tuple[int, int]:
+    return rows if rows == columns else (rows, columns)
+
+
+def _convolution(node: Node, flow: Flow, kernel: Value) -> Flow:
+    if isinstance(flow, Interleaved) and flow.filtered is None:
+        return replace(flow, filtered=(node, kernel), wire=None)
+    margins: Margins | None = None
+    if node.attributes["padding"] == "EXPLICIT":
+        pairs = np.reshape(node.attributes["explicit_paddings"], (4, 2)).tolist()
+        margins = pairs[2:] if _is_first(node) else pairs[1:3]
+    return _filtered(node, flow, kernel, _window(node.attributes.get("dilations") or (1, 1, 1, 1), node), margins)
+
+
+def _filtered(node: Node, flow: Flow, kernel: Value, dilation: Any, margins: Margins | None) -> Held:
+    source, weights = _image(flow, node), {"weight": Weight(fixed(kernel, node))}
+    rows, columns, inputs, outputs = kernel.shape
+    stride, padding = _window(node.attributes["strides"], node), node.attributes["padding"].lower()
+    if margins is not None:
+        axes = zip(
+            source.shape, (rows, columns), np.broadcast_to(dilation, 2), np.broadcast_to(stride, 2), strict=False
+        )
+        same = [list(same_padding(size, (span - 1) * gap + 1, step)) for size, span, gap, step in axes]
+        padding = "same" if margins == same else "valid"
+        if margins != same and any(map(any, margins)):
+            source = make("pad", source, node, rows=tuple(margins[0]), columns=tuple(margins[1]))
+    settings = {"kernel": _compact(rows, columns), "stride": stride, "dilation": dilation, "padding": padding}
+    if node.op == "Conv2D":
+        groups = max(source.shape[2] // inputs, 1)
+        made = make("conv", source, node, weights, channels=outputs, groups=groups, bias=False, **settings)
+    else:
+        made = make("depthwise_conv", source, node, weights, multiplier=outputs, bias=False, **settings)
+    return held(made, flow, 4, _is_first(node))
+
+
+def _interleave(node: Node, flow: Flow, *operands: Value) -> Flow:
+    block = whole_numbers(operands[0], node) if len(operands) == 2 else [node.attributes["block_size"]] * 2
+    margins = fixed(operands[-1], node).array.tolist()
+    return Interleaved(shape=flow.shape, images=flow.images, source=flow, block=block, margins=margins)
+
+
+def _deinterleave(node: Node, flow: Flow, *operands: Value) -> Flow:
+    block = whole_numbers(operands[0], node) if len(operands) == 2 else [node.attributes["block_size"]] * 2
+    if not isinstance(flow, Interleaved) or flow.filtered is None or block != flow.block:
+        raise CannotCarry(node, "it is no part of a dilated convolution")
+    convolution, kernel = flow.filtered
+    attributes, crops = convolution.attributes, fixed(operands[-1], node).array
+    margins = np.array(flow.margins) - crops
+    if _is_first(convolution) and block[0] == 1 and not margins[0].any():
+        block, margins = block[1:], margins[1:]
+    elif _is_first(convolution):
+        raise CannotCarry(node, "it is no part of a dilated convolution")
+    is_plain = {*attributes["strides"], *attributes.get("dilations", ())} == {1} and attributes["padding"] == "VALID"
+    if not is_plain or len(block) != 2 or margins.min() < 0:
+        raise CannotCarry(node, "it is no part of a dilated convolution")
+    return _filtered(convolution, flow.source, kernel, _compact(*block), margins.tolist())
+
+
+def _matrix_product(node: Node, flow: Value, matrix: Value) -> Flow:
+    attributes = node.attributes
+    if not isinstance(flow, Flow) or attributes.get("transpose_a") or attributes.get("adj_x"):
+        raise CannotCarry(node, "it does not multiply each image's row by a matrix")
+    known, source = fixed(matrix, node), settle(flow)
+    is_turned = attributes.get("transpose_b") or attributes.get("adj_y")
+    inputs, units = known.shape[::-1] if is_turned else known.shape
+    if flow.shape[-1] != inputs:
+        raise CannotCarry(node, f"its matrix takes {inputs:,} values, but each image gives it {flow.shape[-1]:,}")
+    if (rows := math.prod(flow.shape[:-1])) > 1:  # The same matrix at every position.
+        grid = source.made.shape if source.made.shape[2:] == (inputs,) and source.view is None else (1, rows, inputs)
+        cells = replace(
+            source, shape=(1, *grid), view=None if source.view is None else source.view.reshape(1, *grid), wire=None
+        )
+        weights = {"weight": Weight(known, lambda array: (array.T if is_turned else array)[None, None])}
+        made = make("conv", layer_of(cells, node), node, weights, channels=units, kernel=1, bias=False)
+        return replace(held(made, flow), shape=(*flow.shape[:-1], units))
+    layer, order = source.made, None
+    if not is_permutation(source):
+        layer = layer_of(source, node, None, False)
+    elif source.view is not None:
+        order = np.argsort(source.view.ravel())  # The weights' rows move, in place of the values.
+
+    def arrange(array: np.ndarray) -> np.ndarray:
+        array = array.T if is_turned else array
+        return array if order is None else array[order]
+
+    return held(make("dense", layer, node, {"weight": Weight(known, arrange)}, units=units, bias=False), flow)
+
+
+def _pool(node: Node, flow: Flow, *window: Value) -> Flow:
+    attributes = node.attributes
+    kernel, stride = [whole_numbers(each, node) for each in window] or (attributes["ksize"], attributes["strides"])
+    if (padding := attributes["padding"].lower()) not in ("same", "valid"):
+        raise CannotCarry(node, "its padding is neither SAME nor VALID")
+    source, kind = _image(flow, node), "average_pool" if node.op == "AvgPool" else "max_pool"
+    made = make(kind, source, node, kernel=_window(kernel, node), stride=_window(stride, node), padding=padding)
+    return held(made, flow, 4, _is_first(node))
+
+
+def _response_norm(node: Node, flow: Flow) -> Flow:
+    stated = {name: typed(node.attributes[name]) for name in ("bias", "alpha", "beta") if name in node.attributes}
+    return held(
+        make("lrn", _image(flow, node), node, None, radius=node.attributes.get("depth_radius", 5), **stated), flow
+    )
+
+
+def _fused_batch_norm(node: Node, flow: Flow, scale: Value, offset: Value, mean: Value, variance: Value) -> Flow:
+    attributes = node.attributes
+    is_training, epsilon = attributes.get("is_training", True), typed(attributes.get("epsilon", 1e-4))
+    if not is_training and isinstance(mean, Flow) and not _is_first(node):
+        gain = formula(node, formula(node, variance, Known(np.array(epsilon)), op="Add"), op="Rsqrt")
+        centred = formula(node, formula(node, flow, mean, op="Sub"), gain, op="Mul")
+        return formula(node, formula(node, centred, scale, op="Mul"), offset, op="Add")
+    parts = {"weight": scale, "bias": offset}
+    if not is_training or attributes.get("exponential_avg_factor", 1) != 1:
+        parts |= {"running_mean": mean, "running_var": variance}
+    result = _batch_norm(node, flow, parts, epsilon, _is_first(node))
+    result.made.settings["variance"] = attributes.get("variance", "unbiased")
+    if "momentum" in attributes or (is_training and "running_mean" in parts):
+        result.made.settings["decay"] = tidy(
+            attributes.get("momentum", 1 - attributes.get("exponential_avg_factor", 1)), 6
+        )
+    if is_training:
+        result.made.statistics = Statistics((Wire(node, 1),), (Wire(node, 2),))
+    return result
+
+
+def _global_batch_norm(node: Node, flow: Flow, mean: Value, variance: Value, offset: Value, scale: Value) -> Flow:
+    parts = {"weight": scale} if node.attributes["scale_after_normalization"] else {}
+    parts |= {"bias": offset, "running_mean": mean, "running_var": variance}
+    return _batch_norm(node, flow, parts, typed(node.attributes["variance_epsilon"]), False)
+
+
+def _batch_norm(node: Node, flow: Flow, parts: dict[str, Value], epsilon: float, first: bool) -> Held:
+    weights = {part: Weight(fixed(value, node)) for part, value in parts.items()}
+    has_variables = any("variable" in weight.known.marks for weight in weights.values())
+    for part, neutral in (("weight", 1), ("bias", 0)):
+        known = weights[part].known if part in weights else None
+        # A layer without a scale or an offset gives the operation a constant that is filled with one number.
+        is_filler = known and not known.marks and (has_variables or not any(known.array.strides))
+        if known and is_filler and is_uniform(known.array) and known.array.flat[0] == neutral:
+            del weights[part]
+    settings = {"epsilon": max(epsilon, 1e-30), "scale": "weight" in weights, "centre": "bias" in weights}
+    return held(make("batch_norm", layer_of(flow, node, None, first), node, weights, **settings), flow, None, first)
+
+
+def _softmax(node: Node, flow: Flow) -> Flow:
+    kind, source = "softmax" if node.op == "Softmax" else "log_softmax", settle(flow)
+    if len(flow.shape) == 2 and flow.shape[0] > 1:  # Several rows for each image.
+        view = source.positions().reshape(1, 1, *flow.shape)
+        source = replace(source, shape=view.shape, view=view, wire=None)
+    return replace(held(make(kind, layer_of(source, node), node), source), shape=flow.shape)
+
+
+def _resize(node: Node, flow: Flow, size: Value) -> Flow:
+    source, (rows, columns), attributes = _image(flow, node), whole_numbers(size, node), node.attributes
+    if (rows, columns) == source.shape[:2]:
+        return held(source, flow)
+    method = {"ResizeBilinear": "bilinear", "ResizeNearestNeighbor": "nearest", "ResizeBicubic": "bicubic"}.get(node.op)
+    if method is None:
+        raise CannotCarry(node, f"torchcorn cannot resize that way. Import it for images of {rows}x{columns}")
+    align = (
+        "corners"
+        if attributes.get("align_corners")
+        else "centres"
+        if attributes.get("half_pixel_centers")
+        else "origin"
+    )
+    return held(make("resize", source, node, size=_compact(rows, columns), method=method, align=align), flow)
+
+
+def _dropout(node: Node, flow: Flow) -> Flow:
+    """What a Keras file says of its Dropout layers."""
+    keep, first = tidy(1 - node.attributes["rate"], 6), flow.channels_first
+    if not node.attributes.get("spatial"):
+        return each_element("dropout", flow, node, keep=keep)
+    return held(make("dropout", layer_of(flow, node, None, first), node, keep=keep, per="channel"), flow, None, first)
+
+
+def _training_only(node: Node, flow: Flow) -> Flow:
+    note = f"the layer {node.attributes.get('layer')} ({node.name}): it acts only in training, and is left out"
+    return replace(settle(flow), note=note)
+
+
+def _adjust(node: Node, flow: Flow, amount: Value) -> Flow:
+    if not (isinstance(amount, Known) and "drawn" in amount.marks):
+        raise CannotCarry(node)
+    return augmentation(node, flow)
+
+
+RESIZES = ("ResizeBilinear", "ResizeNearestNeighbor", "ResizeBicubic", "ResizeArea")
+LAYER_OPS: dict[str, Callable[..., Value]] = {
+    **dict.fromkeys(("Conv2D", "DepthwiseConv2dNative"), _convolution),
+    **dict.fromkeys(("SpaceToBatchND", "SpaceToBatch"), _interleave),
+    **dict.fromkeys(("BatchToSpaceND", "BatchToSpace"), _deinterleave),
+    **dict.fromkeys(("MaxPool", "MaxPoolV2", "MaxPoolWithArgmax", "AvgPool"), _pool),
+    **dict.fromkeys(("Softmax", "LogSoftmax"), _softmax),
+    **dict.fromkeys(RESIZES, _resize),
+    **dict.fromkeys(("AdjustContrast", "AdjustContrastv2", "AdjustSaturation", "AdjustHue"), _adjust),
+    "MatMul": _matrix_product,
+    "LRN": _response_norm,
+    "FusedBatchNorm": _fused_batch_norm,
+    "BatchNormWithGlobalNormalization": _global_batch_norm,
+    "Dropout": _dropout,
+    "TrainingOnly": _training_only,
+}

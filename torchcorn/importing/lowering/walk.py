@@ -1,0 +1,301 @@
+"""Following a graph from a tensor back to the image, with each of its switches set one way."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from torchcorn.errors import InputError
+from torchcorn.importing.lowering.arranging import viewed
+from torchcorn.importing.lowering.entries import PLACEHOLDERS, Entry, entry_at, is_source, look_for_shape
+from torchcorn.importing.lowering.folding import FOLDS, fold, operation
+from torchcorn.importing.lowering.formula_ops import FORMULA_OPS, label, settle
+from torchcorn.importing.lowering.layer_ops import LAYER_OPS
+from torchcorn.importing.lowering.pipelines import behind, is_delivery
+from torchcorn.importing.lowering.values import (
+    FED_NUMBER,
+    OPEN_BATCH,
+    OTHER_BATCH,
+    CannotCarry,
+    Flow,
+    Formula,
+    Held,
+    Images,
+    Known,
+    Made,
+    Value,
+    fixed,
+    whole_numbers,
+)
+from torchcorn.importing.lowering.view_ops import REARRANGING_OPS, VIEW_OPS
+from torchcorn.recipe.layer_rules import Shape
+from torchcorn.tf_files.nodes import Graph, Node, Wire
+
+OPS: dict[str, Callable[..., Value]] = FORMULA_OPS | VIEW_OPS | LAYER_OPS
+_CODE = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
+_DRAWS = ("RandomUniform", "RandomUniformInt", "SampleDistortedBoundingBox", "SampleDistortedBoundingBoxV2")
+# What a damaged or hand-edited node makes of an operation that trusts its attributes and operands.
+_MISFITS = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    RecursionError,
+    StopIteration,
+    TypeError,
+    ValueError,
+)
+
+
+class _Needs(Exception):
+    def __init__(self, wire: Wire) -> None:
+        self.wire = wire
+
+
+@dataclass
+class Walk:
+    """The value of any tensor, worked out when it is asked for. One in a branch that is not taken is None."""
+
+    graph: Graph
+    tensors: Mapping[str, np.ndarray]
+    is_flipped: bool = False  # Whether each switch is set against its default, or to true if it has none.
+    start: Wire | None = None  # Where the image enters, if that is not for the graph to say.
+    given_shape: Shape | None = None
+    shown_shape: Shape | None = None
+    values: dict[Wire, Value | None] = field(default_factory=dict)
+    switches: dict[Wire, bool] = field(default_factory=dict)
+    entries: list[Entry] = field(default_factory=list)
+    deliveries: list[tuple[Wire, Held]] = field(default_factory=list)  # Where pipelines hand the image over.
+    notes: list[str] = field(default_factory=list)
+    _behind: dict[Wire, Wire | None] = field(default_factory=dict)
+
+    def value(self, wanted: Wire) -> Value | None:
+        pending = {wanted: None}  # In place of recursion, as graphs are deeper than Python's stack.
+        while pending:
+            wire = next(reversed(pending))
+            try:
+                if wire not in self.values:
+                    self.values[wire] = self._named(self._compute(wire), wire)
+                del pending[wire]
+            except _Needs as needs:
+                if needs.wire in pending:
+                    raise CannotCarry(wire.node, "it is part of a loop") from None
+                pending[needs.wire] = None
+            except InputError:
+                raise
+            except _MISFITS as error:
+                raise CannotCarry(wire.node, f"its inputs or attributes do not fit it ({error})") from error
+        return self.values[wanted]
+
+    def _need(self, wire: Wire) -> Value | None:
+        if wire not in self.values:
+            raise _Needs(wire)
+        return self.values[wire]
+
+    def _named(self, value: Value | None, wire: Wire) -> Value | None:
+        if isinstance(value, Flow):
+            self.notes += [value.note] * (bool(value.note) and value.note not in self.notes)
+            if value.wire is None:
+                value.wire = wire
+                return label(value, value) if isinstance(value, Held) else value
+        return value
+
+    def _compute(self, wire: Wire) -> Value | None:
+        node, op = wire.node, operation(wire.node)
+        if wire == self.start:
+            return self._image(wire)
+        if node.obstacle or op in _CODE:
+            raise CannotCarry(node, f"it {node.obstacle or 'is Python code, which is never run'}")
+        pivots = (
+            each
+            for each in node.controls
+            if "Switch" in (each.node.op, each.node.op == "Identity" and each.node.input(0).op)
+        )
+        if any(self._is_dead(pivot) for pivot in pivots):
+            return None
+        if is_source(wire):
+            return (
+                None
+                if any(self._is_dead(each) for each in node.inputs if each.node.op == "Switch")
+                else self._image(wire)
+            )
+        if wire not in self._behind:
+            self._behind[wire] = behind(wire, self.graph)
+        if earlier := self._behind[wire]:
+            return self._delivered(wire, earlier)
+        if op == "Const" or node.is_variable or op.startswith("Placeholder"):
+            return self._leaf(wire)
+        if op in ("Switch", "Merge", "Alike", "Select") and (chosen := self._chosen(wire)) is not NotImplemented:
+            return chosen
+        if op not in (*_DRAWS, "Identity", "Batched", "Unbatched", "Rebatched") and not is_known_operation(op):
+            if any(self._is_dead(each) for each in node.inputs[:1]):
+                return None
+            raise CannotCarry(node)
+        # The seeds of a draw do not matter here.
+        inputs = node.inputs[:1] if op == "RandomUniform" else node.inputs
+        operands = []
+        for source in inputs:
+            if (operand := self._need(source)) is None:
+                return None
+            operands.append(operand)
+        return self._apply(wire, op, operands)
+
+    def _is_dead(self, wire: Wire) -> bool:
+        """Whether a tensor lies in a branch that is not taken. A Switch can say so without its data."""
+        node = wire.node
+        if node.op == "Identity" and node.input(0).op == "Switch":
+            return self._is_dead(node.inputs[0])
+        if operation(node) != "Switch":
+            return self._need(wire) is None
+        test = self._test(node.inputs[1], node)
+        return test is None or test != wire.port
+
+    def _test(self, wire: Wire, user: Node) -> bool | None:
+        if (test := self._need(wire)) is None:
+            return None
+        if isinstance(test, Known) and "drawn" in test.marks:
+            note = f"the augmentation that {wire.node} chooses at random: add its like under [augment]"
+            self.notes += [note] * (note not in self.notes)
+            return bool(test.array)
+        if not isinstance(test, Known):
+            raise CannotCarry(user, "it takes another path for some images than for others")
+        if wire.node.op == "Const" and wire not in self.switches:  # A graph's own `is_training = tf.constant(...)`.
+            self.switches[wire] = bool(test.array) != self.is_flipped
+        return self.switches[wire] if wire.node.op == "Const" else bool(fixed(test, user).array)
+
+    def _chosen(self, wire: Wire) -> Value | None:
+        node, op = wire.node, operation(wire.node)
+        if op == "Switch":
+            return None if self._is_dead(wire) else self._need(node.inputs[0])
+        if op == "Select":
+            test = self._need(node.inputs[0])
+            if not isinstance(test, Known) or test.array.ndim:
+                return NotImplemented
+            taken = self._need(node.inputs[1 if fixed(test, node).array else 2])
+            return taken if taken is None or taken.shape or not (node.shape() or ()) else NotImplemented
+        live = [value for value in map(self._need, node.inputs) if value is not None]
+        if op == "Alike":
+            return _alike(node, live)
+        if len(live) > 1 or wire.port:
+            raise CannotCarry(node, "it is part of a loop")
+        return live[0] if live else None
+
+    def _leaf(self, wire: Wire) -> Value | None:
+        node = wire.node
+        dtype = node.attributes.get("dtype", "float32")
+        if node.op == "Const":
+            if node.attributes.get("value") is None:
+                raise CannotCarry(node, f"its values are of the type {dtype}")
+            return Known(node.attributes["value"], node)
+        is_scalar = node.shape() in (None, (), (1,))
+        if node.op == "PlaceholderWithDefault":
+            default = self._need(node.inputs[0])
+            if not isinstance(default, Known) or default.array.size != 1:
+                return default
+            if dtype != "bool":
+                return Known(default.array, node)
+            return self._switch(wire, bool(default.array), dtype)
+        is_counted = is_scalar and node.op in PLACEHOLDERS and dtype in ("uint8", "int32", "int64")
+        is_tested = any(
+            user.op in ("Equal", "NotEqual") or user.attributes.get("DstT") == "bool" for user in node.users
+        )
+        if (is_scalar and dtype == "bool") or (is_counted and is_tested):
+            return self._switch(wire, False, dtype)
+        if is_counted:  # Only the size of the batch is of no consequence, so any other use is refused.
+            return Known(np.array(OPEN_BATCH), node, frozenset(["batch"]), other=np.array(OTHER_BATCH))
+        if node.op in PLACEHOLDERS:
+            return Known(np.array(FED_NUMBER, np.float32), node, frozenset(["fed"])) if is_scalar else self._image(wire)
+        if (array := self.tensors.get(node.name)) is None:
+            raise InputError(f"The graph uses the variable {node.name}, but the checkpoint does not hold it.")
+        return Known(array, node, frozenset(["variable"] if array.dtype.kind == "f" else []))
+
+    def _switch(self, wire: Wire, default: bool, dtype: str) -> Known:
+        return Known(np.array(self.switches.setdefault(wire, default != self.is_flipped), dtype), wire.node)
+
+    def _image(self, wire: Wire) -> Held:
+        self.entries.append(entry_at(wire, self.given_shape, self.shown_shape))
+        return self.entries[-1].flow()
+
+    def _delivered(self, wire: Wire, earlier: Wire) -> Value | None:
+        value = self._need(earlier)
+        if isinstance(value, Flow) and is_delivery(wire.node):
+            self._look_for_shape(wire, [value])
+            value = replace(settle(value), wire=wire)
+            self.deliveries.append((wire, value))
+        return value
+
+    def _look_for_shape(self, wire: Wire, operands: list[Value]) -> None:
+        if self.entries and self.entries[-1].wanted is not None and operands:
+            look_for_shape(self.entries[-1], wire, operands, self.given_shape is not None)
+
+    def _apply(self, wire: Wire, op: str, operands: list[Value]) -> Value:
+        node = wire.node
+        if op == "Identity":
+            return operands[0]
+        if op in _DRAWS:
+            return _draw(wire, operands)
+        if all(isinstance(operand, Known) for operand in operands) and not op.endswith("atched"):
+            return fold(node, wire.port, operands)  # type: ignore[arg-type]
+        if op.endswith("atched"):
+            return _rebatched(node, *operands)
+        self._look_for_shape(wire, operands)
+        if op in REARRANGING_OPS:
+            return REARRANGING_OPS[op](node, wire.port, *operands)
+        if op not in OPS or wire.port:
+            raise CannotCarry(node, f"its output {wire.port} is used" if wire.port else "torchcorn has no such layer")
+        return OPS[op](node, *operands)
+
+
+def is_known_operation(op: str) -> bool:
+    return op in OPS or op in FOLDS
+
+
+def _draw(wire: Wire, operands: list[Value]) -> Value:
+    """Noise for a dropout; or else an augmentation's draw, for which its middle stands in."""
+    node, drawn = wire.node, frozenset(["drawn"])
+    assert isinstance(operands[0], Known)
+    sizes = operands[0].array.tolist()
+    if node.op.startswith("SampleDistortedBoundingBox"):
+        return Known(np.array([[0, 0, 0], [*sizes[:2], -1], [[[0, 0, 1, 1]]]][wire.port]), node, drawn)  # type: ignore[arg-type]
+    if operation(node) == "RandomUniformInt":
+        return Known(np.broadcast_to(fixed(operands[-2], node).array, sizes), node, drawn)  # type: ignore[arg-type]
+    if len(sizes) <= 1:
+        return Known(np.broadcast_to(np.float32(0.5), sizes), node, drawn)  # type: ignore[arg-type]
+    return Formula(node=node, op="RandomUniform", operands=(), shape=(1, *sizes[1:]), images=None)
+
+
+def _rebatched(node: Node, flow: Value, size: Value | None = None) -> Value:
+    if not isinstance(flow, Flow) or flow.images is None:
+        raise CannotCarry(node, "no image goes into it")
+    source, name = settle(flow), flow.images.source
+    if node.op == "Unbatched":
+        if flow.shape[0] != 1:
+            raise CannotCarry(node, "it splits an image into rows")
+        return replace(viewed(source, source.positions()[0]), images=Images(name))
+    if flow.count != 1:
+        raise CannotCarry(node, "it makes a batch of batches")
+    if node.op == "Batched":
+        is_stated = isinstance(size, Known) and not size.marks and size.node.op == "Const"
+        images = Images(name, whole_numbers(size, node)[0]) if size and is_stated else Images(name, OPEN_BATCH, True)
+    elif isinstance(size, Flow) and size.images:
+        images = size.images
+    else:
+        assert isinstance(size, Known)
+        images = Images(name, size.array.size, size.array.size != size.for_other_batch().size)
+    return replace(viewed(source, source.positions()[None]), images=images)
+
+
+def _alike(node: Node, values: list[Value]) -> Value:
+    """Several threads or datasets feed one queue or iterator. Apart from augmentation, they must do the same."""
+
+    def steps(made: Made) -> object:
+        settings = {key: value for key, value in made.settings.items() if key != "entry"}
+        weights = [weight.array.tobytes() for weight in made.weights.values()]
+        return made.kind, made.shape, settings, weights, [*map(steps, made.inputs)]
+
+    flows = [settle(value) for value in values if isinstance(value, Flow)]
+    first = flows[0]
+    for flow in flows[1:]:
+        if steps(flow.made) != steps(first.made) or not np.array_equal(flow.positions(), first.positions()):
+            raise CannotCarry(node, "the pipelines that feed it prepare their images in different ways")
+    return first
