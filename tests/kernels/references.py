@@ -10,6 +10,7 @@ from torch.nn import functional
 from torchcorn.kernels import memory
 from torchcorn.kernels.activations import Activation
 from torchcorn.kernels.batch_norm import measure, normalise, recall
+from torchcorn.kernels.channels import channel_means, gate_channels, join_channels
 from torchcorn.kernels.conv import Tail, conv_block, convolve, convolve_tiles
 from torchcorn.kernels.dense import linear
 from torchcorn.kernels.lrn import local_response_norm
@@ -199,6 +200,20 @@ def check_batch_norm(pick):
         assert_close(found, expected)
 
 
+def check_channels(pick):
+    def squeeze_and_excite(mean, gate, join):
+        return lambda images, gates, other: gate(join([images, other, images]), gates) + mean(images).sum()
+
+    count, sides, widths = pick([1, 3]), (pick(range(1, 9)), pick(range(1, 9))), (pick([3, 16, 40]), pick([1, 32]))
+    tensors = (
+        noise(count, widths[0], *sides),
+        noise(count, sum(widths) + widths[0], 1, 1),
+        noise(count, widths[1], *sides),
+    )
+    ours = squeeze_and_excite(partial(channel_means, keepdim=pick([True, False])), gate_channels, join_channels)
+    compare(ours, squeeze_and_excite(partial(torch.mean, dim=(2, 3)), torch.mul, partial(torch.cat, dim=1)), *tensors)
+
+
 def check_dense(pick):
     inputs, units = 32 * pick([1, 3, 16, 50]), pick(range(1, 30))
     tensors = noise(pick(range(1, 30)), inputs), noise(units, inputs), pick([None, noise(units)])
@@ -214,6 +229,7 @@ CHECKS = {
     "pool": check_pool,
     "lrn": check_lrn,
     "norm": check_batch_norm,
+    "channels": check_channels,
     "dense": check_dense,
 }
 

@@ -25,7 +25,6 @@ from torchcorn.kernels.window import Window, tensorflow_window
 from torchcorn.kernels.winograd_matrices import SIZES
 
 MANY_CHANNELS = 8
-_MOST_TAPS = 128  # of a depthwise filter; see `native.simd.new_table`
 
 
 class Tail(NamedTuple):
@@ -65,11 +64,11 @@ def conv_block(
 def covers(images: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int) -> bool:
     """Whether the shapes are right, and the convolution is plain or depthwise."""
     _, channels, height, width = images.shape
-    filters, depth, size_y, size_x = weight.shape
+    filters, depth = weight.shape[:2]
     return (
         window.fits(height, width)
         and depth * groups == channels
-        and (groups == 1 or (groups == channels == filters and size_y * size_x <= _MOST_TAPS))
+        and (groups == 1 or groups == channels == filters)
         and (bias is None or bias.shape == (filters,))
     )
 

@@ -8,6 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 Padding = Literal["same", "valid"]
+_PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
 
 
 def kernels_apply(*tensors: torch.Tensor | None) -> bool:
@@ -20,7 +21,24 @@ def kernels_apply(*tensors: torch.Tensor | None) -> bool:
         or torch._C._len_torch_dispatch_stack()
     ):
         return False
-    return not tensors or (all(tensor is None or _is_plain(tensor) for tensor in tensors) and _can_compile())
+    return not tensors or are_plain(*tensors)
+
+
+def are_plain(*tensors: torch.Tensor | None) -> bool:
+    """The part of `kernels_apply` that concerns the tensors."""
+    for tensor in tensors:
+        if tensor is not None and not (
+            type(tensor) in _PLAIN_TYPES
+            and tensor.is_cpu
+            and tensor.dtype is torch.float32
+            and tensor.layout is torch.strided
+            and not (tensor.is_nested or tensor.is_neg())
+            and tensor.numel() > 0
+            and torch._C._has_storage(tensor)  # The gradients of `is_grads_batched` have none.
+            and forward_ad.unpack_dual(tensor).tangent is None
+        ):
+            return False
+    return _can_compile()
 
 
 @functools.cache
@@ -33,19 +51,6 @@ def _can_compile() -> bool:
 def saved_tensor_hooks() -> object:
     """The innermost `saved_tensors_hooks`, if any."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and tensor.is_cpu
-        and tensor.dtype == torch.float32
-        and tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor.is_neg())
-        and tensor.numel() > 0
-        and torch._C._has_storage(tensor)  # The gradients of `is_grads_batched` have none.
-        and forward_ad.unpack_dual(tensor).tangent is None
-    )
 
 
 def needs_gradients(*tensors: torch.Tensor | None) -> bool:

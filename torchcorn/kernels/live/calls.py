@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from torchcorn.kernels import batch_norm, conv, dense, lrn
 from torchcorn.kernels.activations import Activation
+from torchcorn.kernels.channels import channel_means, gate_channels, join_channels
 from torchcorn.kernels.live.ledger import Ledger
 from torchcorn.kernels.live.operations import Activate, AddImages, Convolve, Normalise, Pad, TakeMaxima
 from torchcorn.kernels.window import Window, tensorflow_window
@@ -121,15 +122,17 @@ def _max_pool2d(
 ) -> Tensor | None:
     if not (_has_started(ledger) and _is_images(input) and _pair(dilation) == (1, 1)) or return_indices:
         return None
-    count, channels, *sides = input.shape
-    window = _window(kernel_size, kernel_size if stride in (None, [], ()) else stride, padding)
+    window = _pool_window(input, kernel_size, stride, padding, ceil_mode)
+    return window and ledger.defer(input, TakeMaxima(window), (*input.shape[:2], *window.places(*input.shape[2:])))
+
+
+def _pool_window(images: Tensor, size: Any, stride: Any, padding: Any, ceil_mode: bool) -> Window | None:
+    window, sides = _window(size, size if stride in (None, [], ()) else stride, padding), images.shape[2:]
     top, _, left, _ = window.margins
     if not window.fits(*sides) or 2 * top > window.size[0] or 2 * left > window.size[1]:
         return None
-    if ceil_mode:
-        bottom, right = map(_ceil_margin, sides, window.size, window.stride, (top, left))
-        window = window.widened((0, bottom, 0, right))
-    return ledger.defer(input, TakeMaxima(window), (count, channels, *window.places(*sides)))
+    bottom, right = map(_ceil_margin, sides, window.size, window.stride, (top, left))
+    return window.widened((0, bottom, 0, right)) if ceil_mode else window
 
 
 def _ceil_margin(length: int, size: int, stride: int, padding: int) -> int:
@@ -187,8 +190,47 @@ def _mean(ledger: Ledger, input: Tensor, dim: Any = None, keepdim: bool = False,
     is_global = isinstance(dim, list | tuple) and sorted(dim) in ([2, 3], [-2, -1])
     if options or not (is_global and _has_started(ledger) and _is_images(input) and ledger.has_values(input)):
         return None
-    # Unlike a mean's, the gradient of a sum is a view, which takes no memory and suits any layout.
-    return input.sum((2, 3), keepdim) / math.prod(input.shape[2:])
+    return channel_means(input, keepdim)
+
+
+def _multiply(ledger: Ledger, *factors: Any, **options: Any) -> Tensor | None:
+    if options or not (_has_started(ledger) and len(factors) == 2 and all(map(_is_images, factors))):
+        return None
+    images, gates = factors if factors[1].shape[2:] == (1, 1) else reversed(factors)
+    if gates.shape != (*images.shape[:2], 1, 1) or not ledger.has_values(images, gates):
+        return None
+    return ledger.following([images], gate_channels(images, gates))
+
+
+def _cat(ledger: Ledger, tensors: Sequence[Tensor], dim: Any = 0, **options: Any) -> Tensor | None:
+    if options or not (dim in (1, -3) and _has_started(ledger) and tensors and all(map(_is_images, tensors))):
+        return None
+    if len({(piece.shape[0], piece.shape[2:]) for piece in tensors}) > 1 or not ledger.has_values(*tensors):
+        return None
+    return ledger.following(tensors, join_channels(tensors))
+
+
+def _avg_pool2d(
+    ledger: Ledger,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor | None:
+    """As a depthwise convolution, where every window has the same divisor."""
+    if not (_has_started(ledger) and _is_images(input)) or divisor_override is not None:
+        return None
+    window = _pool_window(input, kernel_size, stride, padding, False)
+    if window is None or window != _pool_window(input, kernel_size, stride, padding, ceil_mode):
+        return None
+    if (any(window.margins) and not count_include_pad) or not ledger.has_values(input):
+        return None
+    count, depth, *sides = input.shape
+    weight = input.new_full((depth, 1, *window.size), 1 / math.prod(window.size))
+    return ledger.defer(input, Convolve(window, depth, False, (weight, None)), (count, depth, *window.places(*sides)))
 
 
 def _adaptive_avg_pool2d(ledger: Ledger, input: Tensor, output_size: Any) -> Tensor | None:
@@ -205,10 +247,7 @@ def _linear(ledger: Ledger, input: Tensor, weight: Tensor, bias: Tensor | None =
 def _lrn(ledger: Ledger, images: Tensor, *settings: Any) -> Tensor | None:
     if not (_has_started(ledger) and _is_images(images) and ledger.has_values(images)):
         return None
-    result = lrn.local_response_norm(images, *settings)
-    if ledger.is_planar(images):
-        ledger.note_displaced(result)
-    return result
+    return ledger.following([images], lrn.local_response_norm(images, *settings))
 
 
 HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
@@ -227,6 +266,9 @@ HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
     Tensor.add_: functools.partial(_add, True),
     **dict.fromkeys((torch.mean, Tensor.mean), _mean),
     functional.adaptive_avg_pool2d: _adaptive_avg_pool2d,
+    functional.avg_pool2d: _avg_pool2d,
+    **dict.fromkeys((torch.mul, Tensor.mul), _multiply),
+    **dict.fromkeys((torch.cat, torch.concat), _cat),
     functional.linear: _linear,
     lrn.stock_lrn: _lrn,
 }

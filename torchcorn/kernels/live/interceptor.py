@@ -19,7 +19,7 @@ _ANY_LAYOUT = {
     *HANDLERS,
     *spellings("sub", "mul", "div", "true_divide", "neg", "abs", "pow", "square", "sqrt", "exp", "clamp", "maximum"),
     *spellings("sigmoid", "hardsigmoid", "tanh", "gelu", "elu", "selu", "mish", "leaky_relu", "prelu", "softplus"),
-    *spellings("cat", "concat", "sum", "amax", "avg_pool2d", "group_norm", "interpolate", "new_empty", "new_zeros"),
+    *spellings("sum", "amax", "group_norm", "interpolate", "new_empty", "new_zeros"),
 }
 _DROPOUTS = {functional.dropout, functional.dropout2d}
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchcorn.kernels.dispatch import kernels_apply
+from torchcorn.kernels.dispatch import are_plain
 from torchcorn.kernels.live.deferred import Deferred, Step, autograd_state, defer
 from torchcorn.kernels.live.operations import Convolve, Deferrable
 
@@ -38,7 +38,7 @@ class Ledger:
         for tensor in tensors:
             if type(tensor) is Deferred:
                 tensor.step.compute()
-        return kernels_apply(*tensors)
+        return are_plain(*tensors)
 
     def defer(
         self, images: Tensor, operation: Deferrable, shape: Sequence[int] | None = None, in_place: bool = False
@@ -65,6 +65,12 @@ class Ledger:
         if type(images) is Deferred:
             return images.step.on_displaced is not None
         return id(images) in self.displaced or not _lies_channels_last(images)
+
+    def following(self, sources: Sequence[Tensor], result: Tensor) -> Tensor:
+        """Note a result that stock torch would lay out channels-last only if all its sources were."""
+        if any(map(self.is_planar, sources)):
+            self.note_displaced(result)
+        return result
 
     def note_displaced(self, result: Any) -> None:
         if type(result) is Tensor and result.ndim == 4 and not result.is_contiguous():

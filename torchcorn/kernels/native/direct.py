@@ -12,17 +12,19 @@ import torch
 
 from torchcorn.kernels import memory
 from torchcorn.kernels.dispatch import channels_last
-from torchcorn.kernels.native.finishing import Finish, finish_pixels
+from torchcorn.kernels.native.finishing import Finish, finish_pixels, has_work
 from torchcorn.kernels.native.jit import Kernel, helper
 from torchcorn.kernels.native.matmul import ROWS, Matrix, multiply
-from torchcorn.kernels.native.simd import LANES, STRIP, Floats, is_given, load_some, store_some
+from torchcorn.kernels.native.simd import LANES, STRIP, Floats, is_given, load_some, prefetch, store_some
 from torchcorn.kernels.native.sliding import ConvShape, window_at
-from torchcorn.kernels.native.spans import copy, fill, odd_lines, transpose
+from torchcorn.kernels.native.spans import AHEAD, copy, fill, odd_lines, transpose
 from torchcorn.kernels.threads import count_parts
 
 _CHUNK_FLOATS = 1 << 16  # of windows and outputs, which stay in the second cache
 _FORWARD_PIXELS = 48, 192  # in a chunk, at least and at most
 _BACKWARD_PIXELS = 96, 192
+_BAND = 96  # filters
+_BAND_STRIDE = odd_lines(_BAND)
 
 
 def forward(shape: ConvShape, images: torch.Tensor, weight: torch.Tensor, finish: Finish, output: torch.Tensor) -> None:
@@ -45,12 +47,12 @@ def backward(
     # Windows overlap, so a thread takes whole images. Without windows, it takes any pixels.
     items = pixels if is_pointwise else shape.images
     parts, chunk, stride = count_parts(items), _chunk(shape, _BACKWARD_PIXELS), odd_lines(depth)
-    windows = None if is_pointwise else memory.empty(parts, chunk, stride)
+    windows, bands = memory.empty(parts, chunk, stride), memory.empty(parts, chunk, _BAND_STRIDE)
     strips = _strips(channels_last(weight), shape.filters, depth, transposed=False) if for_images else None
     image_gradient = memory.empty_images(*images.shape) if for_images else None
     sums = memory.empty(parts, shape.filters, shape.size_y, shape.size_x, shape.channels) if for_weight else None
     operands = images, strips, gradient, image_gradient, sums
-    _backward(parts, items, shape, pixels // items, chunk, windows, stride, *operands)
+    _backward(parts, items, shape, is_pointwise, pixels // items, chunk, windows, stride, bands, *operands)
     return image_gradient, None if sums is None else memory.total(sums).permute(0, 3, 1, 2)
 
 
@@ -95,29 +97,34 @@ def _move_windows(
     shape: ConvShape, images: Floats, start: int, count: int, windows: Floats, stride: int, scatter: bool
 ) -> None:
     """Copy the windows of some output pixels into rows; or with `scatter`, add the rows to the image."""
-    channels, run = shape.channels, shape.size_x * shape.channels
-    out_row, out_column = divmod(start, shape.columns)
-    image, out_row = divmod(out_row, shape.rows)
-    for index in range(count):
+    channels, run, step = shape.channels, shape.size_x * shape.channels, shape.stride_x * shape.channels
+    ahead = max(AHEAD, shape.stride_y * shape.width * channels)
+    whole_until = (shape.left + shape.width - shape.size_x) // shape.stride_x + 1
+    index = 0
+    while index < count:
+        out_row, out_column = divmod(start + index, shape.columns)
+        image, out_row = divmod(out_row, shape.rows)
         y, first_row, last_row = window_at(out_row, shape.stride_y, shape.top, shape.size_y, shape.height)
         x, first_column, last_column = window_at(out_column, shape.stride_x, shape.left, shape.size_x, shape.width)
         length = (last_column - first_column) * channels
+        # Neighbours that the margins cut alike go together.
+        alike = min(whole_until - out_column, count - index) if length == run else 1
         if not scatter and (length < run or last_row - first_row < shape.size_y):
-            fill(windows + index * stride, shape.size_y * run, 0.0)
-        pixels = images + ((image * shape.height + y) * shape.width + x + first_column) * channels
-        window = windows + (index * stride + first_column * channels)
-        for at in range(0, length, LANES):
-            for row in range(first_row, last_row):
-                pixel, place = pixels + (row * shape.width * channels + at), window + (row * run + at)
-                value = load_some(pixel, length - at)
-                if scatter:
-                    store_some(pixel, value + load_some(place, length - at), length - at)
-                else:
-                    store_some(place, value, length - at)
-        out_column += 1
-        if out_column == shape.columns:
-            out_column = 0
-            image, out_row = (image, out_row + 1) if out_row + 1 < shape.rows else (image + 1, 0)
+            fill(windows + index * stride, alike * stride, 0.0)
+        for row in range(first_row, last_row):
+            pixels = images + ((image * shape.height + y + row) * shape.width + x + first_column) * channels
+            places = windows + (index * stride + row * run + first_column * channels)
+            for at in range(0, length, LANES):
+                pixel, place = pixels + at, places + at
+                for _ in range(alike):
+                    prefetch(pixel + ahead)
+                    value = load_some(pixel, length - at)
+                    if scatter:
+                        store_some(pixel, value + load_some(place, length - at), length - at)
+                    else:
+                        store_some(place, value, length - at)
+                    pixel, place = pixel + step, place + stride
+        index += alike
 
 
 @Kernel
@@ -142,7 +149,7 @@ def _forward(
             _move_windows(shape, images, start, count, windows.data, stride, False)
         product = Matrix(output + start * filters, filters, STRIP)
         multiply(count, depth, filters, windows, Matrix(strips, STRIP, depth * STRIP), product, False)
-        if is_given(finish.bias) or is_given(finish.terms) or is_given(finish.residual) or finish.activation:
+        if has_work(finish):
             finish_pixels(finish, output, output, filters, (start, start + count), (0, filters))
 
 
@@ -152,10 +159,12 @@ def _backward(
     first: int,
     last: int,
     shape: ConvShape,
+    is_pointwise: bool,
     item_pixels: int,
     chunk: int,
     all_windows: Floats,
     stride: int,
+    all_bands: Floats,
     images: Floats,
     strips: Floats,
     gradient: Floats,
@@ -164,23 +173,33 @@ def _backward(
 ) -> None:
     depth, filters = shape.size_y * shape.size_x * shape.channels, shape.filters
     own, image_size, cleared = all_windows + part * chunk * stride, shape.height * shape.width * shape.channels, first
+    band = all_bands + part * chunk * _BAND_STRIDE
     for start in range(first * item_pixels, last * item_pixels, chunk):
         count, outputs = min(chunk, last * item_pixels - start), gradient + start * filters
-        if is_given(all_sums):
-            windows = Matrix(images + start * depth, depth, STRIP)
-            if is_given(all_windows):
-                windows = Matrix(own, stride, STRIP)
-                _move_windows(shape, images, start, count, own, stride, False)
-            sums = Matrix(all_sums + part * filters * depth, depth, STRIP)
-            multiply(filters, count, depth, Matrix(outputs, 1, filters), windows, sums, start > first * item_pixels)
         if is_given(image_gradient):
-            windows = Matrix(image_gradient + start * depth, depth, STRIP)
-            if is_given(all_windows):
-                windows = Matrix(own, stride, STRIP)
             weight = Matrix(strips, STRIP, filters * STRIP)
-            multiply(count, filters, depth, Matrix(outputs, filters, 1), weight, windows, False)
-            if is_given(all_windows):
+            product = (
+                Matrix(image_gradient + start * depth, depth, STRIP) if is_pointwise else Matrix(own, stride, STRIP)
+            )
+            multiply(count, filters, depth, Matrix(outputs, filters, 1), weight, product, False)
+            if not is_pointwise:
                 while cleared * item_pixels < start + count:
                     fill(image_gradient + cleared * image_size, image_size, 0.0)
                     cleared += 1
                 _move_windows(shape, image_gradient, start, count, own, stride, True)
+        if is_given(all_sums):
+            if is_pointwise:
+                for index in range(count):
+                    copy(images + (start + index) * depth, own + index * stride, depth)
+            else:
+                _move_windows(shape, images, start, count, own, stride, False)
+            # Columns of a wide gradient tend to share their cache sets, so a band of them is copied at a time.
+            for filter in range(0, filters, _BAND):
+                width = min(_BAND, filters - filter)
+                for index in range(count):
+                    copy(outputs + (index * filters + filter), band + index * _BAND_STRIDE, width)
+                sums, is_later = (
+                    Matrix(all_sums + (part * filters + filter) * depth, depth, STRIP),
+                    start > first * item_pixels,
+                )
+                multiply(width, count, depth, Matrix(band, 1, _BAND_STRIDE), Matrix(own, stride, STRIP), sums, is_later)

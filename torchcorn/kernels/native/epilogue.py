@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchcorn.kernels.native.finishing import Finish, finish_pixels
+from torchcorn.kernels.native.finishing import Finish, finish_pixels, has_work
 from torchcorn.kernels.native.jit import helper
 from torchcorn.kernels.native.simd import (
     LANES,
@@ -21,6 +21,7 @@ from torchcorn.kernels.native.simd import (
     load,
     load_bytes,
     load_some,
+    prefetch,
     splat,
     store,
     store_bytes,
@@ -64,6 +65,7 @@ def _clear_blanks(shape: ConvShape, block: Block, images: Floats, rows: int, col
             # One look at a pixel that all four windows share settles most cases.
             y = min(max(block.top + pair_row - shape.top + 1, 0), shape.height - 1)
             x = min(max(block.left + pair_column - shape.left + 1, 0), shape.width - 1)
+            prefetch(image + (y * shape.width + x + block.width) * channels)
             if not is_zero(load_some(image + (y * shape.width + x) * channels, channels)):
                 continue
             for row in range(pair_row, min(pair_row + 2, rows)):
@@ -87,6 +89,7 @@ def finish_block(
     rows, columns = min(block.height, shape.rows - block.top), min(block.width, shape.columns - block.left)
     out_height, out_width = (shape.rows + halving) >> halving, (shape.columns + halving) >> halving
     below, lanes = block.width * filters, (block.first_filter, block.first_filter + filters)
+    ahead = (block.height >> halving) * out_width * shape.filters
     _clear_blanks(shape, block, images, rows, columns)
     if halving and rows % 2:
         fill(block.data + rows * below, below, -np.inf)
@@ -113,9 +116,12 @@ def finish_block(
                     cut = best <= zero
                     best, winner = where(cut, zero, best), where(cut, splat(NO_WINNER), winner)
                 store(output + (at + lane), best)
+                prefetch(output + (at + lane + ahead))
+                if is_given(finish.residual):
+                    prefetch(finish.residual + (at + lane + ahead))
                 if are_given(winners):
                     store_bytes(winners + (at + lane), winner)
-        if is_given(finish.terms) or is_given(finish.residual) or finish.activation:
+        if has_work(finish):
             finish_pixels(finish, output, output, shape.filters, (pixel, pixel + columns), lanes)
 
 
@@ -126,7 +132,7 @@ def spread_gradient(shape: ConvShape, epilogue: Epilogue, block: Block, gradient
     filters, zero = shape.filters, splat(0)
     rows, columns = min(block.height, shape.rows - block.top), min(block.width, shape.columns - block.left)
     out_height, out_width = (shape.rows + halving) >> halving, (shape.columns + halving) >> halving
-    below = block.width * filters
+    below, ahead = block.width * filters, (block.height >> halving) * out_width * filters
     if rows < block.height or columns < block.width:
         fill(block.data, block.height * below, 0.0)
 
@@ -136,6 +142,7 @@ def spread_gradient(shape: ConvShape, epilogue: Epilogue, block: Block, gradient
             window = block.data + ((row * below + column * filters) << halving)
             at = (pixel + column) * filters
             for lane in range(0, filters, LANES):
+                prefetch(gradient + (at + lane + ahead))
                 value, winner = load(gradient + (at + lane)), zero
                 if are_given(winners):
                     winner = load_bytes(winners + (at + lane))

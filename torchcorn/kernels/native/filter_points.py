@@ -10,12 +10,13 @@ filters, or for the gradients the other way round.
 from typing import NamedTuple
 
 from torchcorn.kernels.native.jit import Kernel, helper
-from torchcorn.kernels.native.simd import LANES, STRIP, Floats, at_least, load, magnitude, splat, store, where
+from torchcorn.kernels.native.simd import LANES, STRIP, Floats, at_least, load, magnitude, prefetch, splat, store, where
 from torchcorn.kernels.native.spans import transpose
 from torchcorn.kernels.native.transforms import filter_from_points, filter_to_points
 from torchcorn.kernels.winograd_matrices import SIZES
 
 TAPS_SIZE = LANES * max(SIZES) ** 2 * LANES  # floats of scratch space
+_FILTERS_AHEAD = 4
 _ROUNDING = 2e-6  # of the largest tap in the gradient of one filter's one channel
 
 
@@ -47,6 +48,7 @@ def _place(points: Points, row: int, column: int) -> Floats:
 def transform_by_channel(weight: Weight, points: Points, taps: Floats) -> None:
     """For a block of channels by filters."""
     count, filter_size = weight.size * weight.size, weight.size * weight.size * weight.channels
+    step_ahead = LANES if weight.channels_last else LANES * count
     for column in range(0, points.columns, LANES):
         filters = weight.data + (points.first_column + column) * filter_size
         for start in range(0, points.depth, LANES):
@@ -57,6 +59,8 @@ def transform_by_channel(weight: Weight, points: Points, taps: Floats) -> None:
                     source, target, step = filters + (index * weight.channels + channel), taps + index * LANES, count
                 else:
                     source, target, step = filters + (channel * count + index * LANES), taps + index * LANES * LANES, 1
+                for filter in range(LANES):
+                    prefetch(source + (filter * filter_size + step_ahead))
                 transpose(LANES, LANES, source, filter_size, target, step * LANES)
             for row in range(LANES):
                 place = _place(points, start + row, column)
@@ -68,6 +72,9 @@ def _move_taps(weight: Weight, filter: int, channel: int, taps: Floats, to_weigh
     """Between LANES channels of one filter and [tap][channel]."""
     count = weight.size * weight.size
     start = weight.data + filter * count * weight.channels
+    later = start + _FILTERS_AHEAD * count * weight.channels
+    for tap in range(count):
+        prefetch(later + (tap * weight.channels + channel if weight.channels_last else channel * count + tap * LANES))
     if weight.channels_last:
         for tap in range(count):
             own, other = start + (tap * weight.channels + channel), taps + tap * LANES

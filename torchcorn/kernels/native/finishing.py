@@ -6,7 +6,7 @@ y = activation((x + bias - mean) scale + shift + residual)
 from typing import NamedTuple
 
 from torchcorn.kernels.activations import Activation
-from torchcorn.kernels.native.jit import helper
+from torchcorn.kernels.native.jit import helper, inlined
 from torchcorn.kernels.native.simd import (
     LANES,
     Floats,
@@ -17,10 +17,12 @@ from torchcorn.kernels.native.simd import (
     is_given,
     load_some,
     multiply_add,
+    prefetch,
     splat,
     store_some,
     where,
 )
+from torchcorn.kernels.native.spans import RUN, ahead_of
 
 MEAN, SCALE, SHIFT, PRECISION, VARIANCE = range(5)  # rows of `terms`, each as long as a pixel
 _RELU, _RELU6 = int(Activation.RELU), int(Activation.RELU6)
@@ -42,30 +44,53 @@ def finish_pixels(
 ) -> None:
     """Both tensors are [pixel][channels], and may be the same. `pixels` and `lanes` are the ranges to do."""
     bias, terms, residual, activation = finish
-    for pixel in range(pixels[0], pixels[1]):
+    ahead = ahead_of(channels)
+    for start in range(pixels[0], pixels[1], RUN):
         for lane in range(lanes[0], lanes[1], LANES):
-            at, count = pixel * channels + lane, lanes[1] - lane
-            value = load_some(source + at, count)
-            if is_given(bias):
-                value = value + load_some(bias + lane, count)
+            count, mean, scale, shift = lanes[1] - lane, splat(0), splat(1), splat(0)
             if is_given(terms):
-                centred = value - load_some(terms + (MEAN * channels + lane), count)
-                scale = load_some(terms + (SCALE * channels + lane), count)
-                value = multiply_add(centred, scale, load_some(terms + (SHIFT * channels + lane), count))
-            if is_given(residual):
-                value = value + load_some(residual + at, count)
-            if activation == _RELU:
-                value = at_least(value, splat(0))
-            elif activation == _RELU6:
-                value = at_most(at_least(value, splat(0)), splat(6))
-            elif activation == _HARDSWISH:
-                value = value * at_most(at_least(value + splat(3), splat(0)), splat(6)) * splat(1 / 6)
-            elif activation == _SILU:
-                value = value * _sigmoid(value)
-            store_some(target + at, value, count)
+                mean, scale, shift = load_terms(terms, channels, lane, count)
+            if is_given(bias):
+                mean = mean - load_some(bias + lane, count)
+            at = start * channels + lane
+            for _ in range(min(RUN, pixels[1] - start)):
+                prefetch(source + (at + ahead))
+                prefetch(target + (at + ahead))
+                value = multiply_add(load_some(source + at, count) - mean, scale, shift)
+                if is_given(residual):
+                    prefetch(residual + (at + ahead))
+                    value = value + load_some(residual + at, count)
+                store_some(target + at, _activate(activation, value), count)
+                at += channels
 
 
-@helper
+@inlined
+def has_work(finish: Finish) -> bool:
+    return is_given(finish.bias) or is_given(finish.terms) or is_given(finish.residual) or finish.activation != 0
+
+
+@inlined
+def load_terms(terms: Floats, channels: int, lane: int, count: int) -> tuple[Vector, Vector, Vector]:
+    """The mean, scale and shift."""
+    return (
+        load_some(terms + (MEAN * channels + lane), count),
+        load_some(terms + (SCALE * channels + lane), count),
+        load_some(terms + (SHIFT * channels + lane), count),
+    )
+
+
+@inlined
+def _activate(activation: int, value: Vector) -> Vector:
+    if activation == _RELU:
+        return at_least(value, splat(0))
+    if activation == _RELU6:
+        return at_most(at_least(value, splat(0)), splat(6))
+    if activation == _HARDSWISH:
+        return value * at_most(at_least(value + splat(3), splat(0)), splat(6)) * splat(1 / 6)
+    return value * _sigmoid(value) if activation == _SILU else value
+
+
+@inlined
 def pass_gradient(activation: int, value: Vector, gradient: Vector) -> Vector:
     """The gradient before an activation, from the one after it and its input."""
     zero = splat(0)
@@ -80,6 +105,6 @@ def pass_gradient(activation: int, value: Vector, gradient: Vector) -> Vector:
     return gradient * gate * multiply_add(value, splat(1) - gate, splat(1))
 
 
-@helper
+@inlined
 def _sigmoid(value: Vector) -> Vector:
     return splat(1) / (splat(1) + exp(at_most(at_least(splat(0) - value, splat(-87)), splat(89))))

@@ -41,6 +41,11 @@ def helper(function: Callable[..., Any]) -> Any:
     return numba.njit(**_OPTIONS)(function)
 
 
+def inlined(function: Callable[..., Any]) -> Any:
+    """A helper for inner loops, which is copied into each caller."""
+    return numba.njit(forceinline=True, **_OPTIONS)(function)
+
+
 class Kernel:
     """A compiled function of `(part, first, last, *arguments)` that does the items from `first` up to `last`.
 

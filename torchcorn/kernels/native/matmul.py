@@ -80,6 +80,7 @@ def multiply(rows: int, depth: int, columns: int, left: Matrix, right: Matrix, p
 )
 def _multiply_block(builder: ir.IRBuilder, height: ir.Value, width: ir.Value, *operands: ir.Value) -> None:
     """`width` is STRIP, or at most LANES."""
+    builder.function.attributes.discard("optsize")
     with builder.if_else(builder.icmp_signed("==", width, width.type(STRIP))) as (whole, narrow):
         with whole:
             emit_cases(builder, height, range(ROWS, 0, -1), lambda rows: _emit_block(builder, rows, None, *operands))
@@ -119,6 +120,8 @@ def _emit_block(
     with cgutils.for_range(builder, depth) as loop:
         left_column = emit_step(builder, left, loop.index, left_column_stride)
         right_row = emit_step(builder, right, loop.index, right_row_stride)
+        # Where the left matrix is rows that follow each other, this fetches the next block but one.
+        emit_prefetch(builder, emit_step(builder, emit_step(builder, left, 2 * ROWS, left_row_stride), loop.index, 8))
         vectors = {column: read(emit_step(builder, right_row, column)) for column in columns}
         for row in range(height):
             factor = emit_splat(builder, builder.load(emit_step(builder, left_column, row, left_row_stride)))

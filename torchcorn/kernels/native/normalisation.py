@@ -18,23 +18,26 @@ from torchcorn.kernels.native.finishing import (
     VARIANCE,
     Finish,
     finish_pixels,
+    load_terms,
     pass_gradient,
 )
-from torchcorn.kernels.native.jit import Kernel
+from torchcorn.kernels.native.jit import Kernel, inlined
 from torchcorn.kernels.native.simd import (
     LANES,
     Floats,
+    Vector,
     at_least,
     is_given,
     load,
     load_some,
     multiply_add,
+    prefetch,
     splat,
     sqrt,
     store,
     store_some,
 )
-from torchcorn.kernels.native.spans import fill
+from torchcorn.kernels.native.spans import RUN, ahead_of, fill
 
 GROUP = 128
 
@@ -54,15 +57,27 @@ def norm_shape(pixels: int, channels: int) -> NormShape:
 def sum_moments(part: int, first: int, last: int, batch: NormShape, images: Floats, all_sums: Floats) -> None:
     """Sum d and d d for each group, where d is x less the group's first pixel: a large mean then costs no digits."""
     pixels, channels, _, padded = batch
+    ahead = ahead_of(channels)
     for group in range(first, last):
         origin, sums = images + group * GROUP * channels, all_sums + group * 2 * padded
         fill(sums, 2 * padded, 0.0)
-        for pixel in range(min(GROUP, pixels - group * GROUP)):
+        length = min(GROUP, pixels - group * GROUP)
+        for start in range(0, length, RUN):
             for lane in range(0, channels, LANES):
-                count, squares = channels - lane, sums + (padded + lane)
-                distance = load_some(origin + (pixel * channels + lane), count) - load_some(origin + lane, count)
-                store(sums + lane, load(sums + lane) + distance)
-                store(squares, multiply_add(distance, distance, load(squares)))
+                count, pixel = channels - lane, origin + (start * channels + lane)
+                centre, total, squares = load_some(origin + lane, count), splat(0), splat(0)
+                for _ in range(min(RUN, length - start)):
+                    prefetch(pixel + ahead)
+                    distance = load_some(pixel, count) - centre
+                    total, squares = total + distance, multiply_add(distance, distance, squares)
+                    pixel = pixel + channels
+                _add_sums(sums + lane, padded, total, squares)
+
+
+@inlined
+def _add_sums(sums: Floats, padded: int, first: Vector, second: Vector) -> None:
+    store(sums, load(sums) + first)
+    store(sums + padded, load(sums + padded) + second)
 
 
 @Kernel
@@ -135,24 +150,30 @@ def sum_gradients(
 ) -> None:
     """Sum g and g c for each group, and with an activation write g to `passed`. ReLU may be told by its `output`."""
     pixels, channels, _, padded = batch
+    ahead = ahead_of(channels)
     for group in range(first, last):
         sums = all_sums + group * 2 * padded
         fill(sums, 2 * padded, 0.0)
-        for pixel in range(group * GROUP, min((group + 1) * GROUP, pixels)):
+        end = min((group + 1) * GROUP, pixels)
+        for start in range(group * GROUP, end, RUN):
             for lane in range(0, channels, LANES):
-                at, count, moments = pixel * channels + lane, channels - lane, sums + (padded + lane)
-                centred = load_some(images + at, count) - load_some(terms + (MEAN * channels + lane), count)
-                value = load_some(gradient + at, count)
-                if activation:
-                    if is_given(output):
-                        before = load_some(output + at, count)
-                    else:
-                        scale = load_some(terms + (SCALE * channels + lane), count)
-                        before = multiply_add(centred, scale, load_some(terms + (SHIFT * channels + lane), count))
-                    value = pass_gradient(activation, before, value)
-                    store_some(passed + at, value, count)
-                store(sums + lane, load(sums + lane) + value)
-                store(moments, multiply_add(value, centred, load(moments)))
+                count, at, total, moment = channels - lane, start * channels + lane, splat(0), splat(0)
+                mean, scale, shift = load_terms(terms, channels, lane, count)
+                for _ in range(min(RUN, end - start)):
+                    prefetch(images + (at + ahead))
+                    prefetch(gradient + (at + ahead))
+                    centred, value = load_some(images + at, count) - mean, load_some(gradient + at, count)
+                    if activation:
+                        before = multiply_add(centred, scale, shift)
+                        if is_given(output):
+                            prefetch(output + (at + ahead))
+                            before = load_some(output + at, count)
+                        value = pass_gradient(activation, before, value)
+                        prefetch(passed + (at + ahead))
+                        store_some(passed + at, value, count)
+                    total, moment = total + value, multiply_add(value, centred, moment)
+                    at += channels
+                _add_sums(sums + lane, padded, total, moment)
 
 
 @Kernel
@@ -190,11 +211,18 @@ def backward(
         store(offsets + lane, total * factor)
         store(slopes + lane, moment * precision * factor)
 
-    for pixel in range(last - 1, first - 1, -1):  # The last pixels are still in cache.
+    behind = -ahead_of(channels)
+    for end in range(last, first, -RUN):  # The last pixels are still in cache.
         for lane in range(0, channels, LANES):
-            at, count, correction = pixel * channels + lane, channels - lane, splat(0)
-            if of_batch:
-                centred = load_some(images + at, count) - load_some(terms + (MEAN * channels + lane), count)
-                correction = multiply_add(centred, load(slopes + lane), load(offsets + lane))
-            scale = load_some(terms + (SCALE * channels + lane), count)
-            store_some(image_gradient + at, multiply_add(load_some(passed + at, count), scale, correction), count)
+            count, at = channels - lane, (end - 1) * channels + lane
+            mean, scale, _shift = load_terms(terms, channels, lane, count)
+            slope, offset = load(slopes + lane), load(offsets + lane)
+            for _ in range(min(RUN, end - first)):
+                correction = splat(0)
+                prefetch(passed + (at + behind))
+                prefetch(image_gradient + (at + behind))
+                if of_batch:
+                    prefetch(images + (at + behind))
+                    correction = multiply_add(load_some(images + at, count) - mean, slope, offset)
+                store_some(image_gradient + at, multiply_add(load_some(passed + at, count), scale, correction), count)
+                at -= channels

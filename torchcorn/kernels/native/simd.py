@@ -45,12 +45,13 @@ class Lanes(types.Type):
 if TYPE_CHECKING:
     Floats = Any
     Bytes = Any
+    Integers = Any
     Table = Any
     Vector = Any
     Mask = Any
 else:
     Floats, Bytes = Pointer(types.float32), Pointer(types.uint8)
-    Table = Pointer(Floats)
+    Integers, Table = Pointer(types.int64), Pointer(Floats)
     Vector, Mask = Lanes(32), Lanes(1)
 
 register_model(Pointer)(models.PointerModel)
@@ -165,6 +166,8 @@ def _overload(function: Callable[..., Any], emit: Callable[..., Any], result: An
 
     @lower_builtin(function, *parameters)
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Sequence[ir.Value]) -> ir.Value:
+        # Our loops are short and already in vectors. Unrolling them would cost time, both to run and to compile.
+        builder.function.attributes.add("optsize")
         value = emit(builder, *arguments)
         return context.get_dummy_value() if result is types.void else value
 
@@ -223,8 +226,8 @@ are_given = instruction(types.boolean, Bytes)(cgutils.is_not_null)
 
 @instruction(Table)
 def new_table(builder: ir.IRBuilder) -> ir.Value:
-    """Room on the stack for 128 addresses."""
-    return cgutils.alloca_once(builder, ir.FloatType().as_pointer(), size=128)
+    """Room on the stack for the addresses of a patch's pixels."""
+    return cgutils.alloca_once(builder, ir.FloatType().as_pointer(), size=64)
 
 
 @instruction(types.boolean, Vector)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from torchcorn.kernels.native.jit import helper
+from torchcorn.kernels.native.jit import inlined
 
 
 class ConvShape(NamedTuple):
@@ -21,7 +21,7 @@ class ConvShape(NamedTuple):
     columns: int
 
 
-@helper
+@inlined
 def window_at(index: int, stride: int, margin: int, size: int, length: int) -> tuple[int, int, int]:
     """Along one axis: where a window starts, and the range of its places that lie in the image."""
     start = index * stride - margin

@@ -12,16 +12,25 @@ from torchcorn.kernels.native.simd import (
     emit_store_some,
     instruction,
     load_some,
+    prefetch,
     splat,
     store_some,
 )
 
 LINE = 16  # floats in a cache line, and a multiple of LANES
+AHEAD = 2048  # floats; a loop that does more than copy must ask this early for what it will read from memory
+RUN = 8  # pixels that such a loop takes down one vector of channels, with that vector's constants in registers
 
 
 def odd_lines(floats: int) -> int:
     """Round up to an odd number of cache lines. As a stride, that spreads over all of the cache's sets."""
     return (-(-floats // LINE) | 1) * LINE
+
+
+@helper
+def ahead_of(channels: int) -> int:
+    """How far a loop over runs of pixels looks ahead."""
+    return max(AHEAD, RUN * channels)
 
 
 @helper
@@ -33,6 +42,7 @@ def fill(target: Floats, count: int, value: float) -> None:
 @helper
 def copy(source: Floats, target: Floats, count: int) -> None:
     for at in range(0, count, LANES):
+        prefetch(source + (at + AHEAD))
         store_some(target + at, load_some(source + at, count - at), count - at)
 
 

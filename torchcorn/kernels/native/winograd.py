@@ -25,17 +25,17 @@ from torchcorn.kernels.native.filter_points import (
     transform_by_filter,
 )
 from torchcorn.kernels.native.finishing import Finish
-from torchcorn.kernels.native.jit import Kernel, helper
+from torchcorn.kernels.native.jit import Kernel, helper, inlined
 from torchcorn.kernels.native.matmul import ROWS, Matrix, multiply
-from torchcorn.kernels.native.simd import LANES, STRIP, Floats, Table, is_given, new_table, prefetch
+from torchcorn.kernels.native.simd import LANES, STRIP, Floats, Table, is_given, new_table, prefetch, splat, store
 from torchcorn.kernels.native.sliding import ConvShape
-from torchcorn.kernels.native.spans import fill, odd_lines
+from torchcorn.kernels.native.spans import ahead_of, fill, odd_lines
 from torchcorn.kernels.native.transforms import add_patch_from_points, patch_to_points, tile_from_points, tile_to_points
 from torchcorn.kernels.threads import count_parts
 from torchcorn.kernels.winograd_matrices import TILE
 
 _NARROW_POINTS = 3 << 18  # floats
-_NARROW_CHUNK = 72  # tiles
+_NARROW_CHUNK = 36  # tiles
 _WIDE_CHUNK = 144
 _WIDE_GROUP = 32
 _WIDE_BLOCK = 128
@@ -84,10 +84,10 @@ def _plan(shape: ConvShape, is_backward: bool) -> Layout:
     chunks = -(-tiles // (shares * chunk))
     chunk = -(-tiles // (shares * chunks * ROWS)) * ROWS
 
-    given_tile, made_tile = odd_lines(depth), odd_lines(group)
+    given_tile, made_tile = odd_lines(block), odd_lines(group)
     given_point, made_point = odd_lines(chunk * given_tile), odd_lines(chunk * made_tile)
     filter_stride = odd_lines(block * -(-group // STRIP) * STRIP)
-    made_at = points * given_point
+    made_at = -(-depth // block) * points * given_point
     # With one block, a point's patches are done with just as their gradient is made.
     patches_at = made_at + points * made_point * (is_backward and not is_narrow)
     filters_at = patches_at + points * made_point
@@ -153,7 +153,12 @@ def _own_columns(layout: Layout, part: int, columns: int) -> tuple[int, int]:
     return first * layout.group, min(last * layout.group, columns)
 
 
-@helper
+@inlined
+def _given(layout: Layout, scratch: Floats, block_start: int, point: int) -> Floats:
+    return scratch + (block_start // layout.block * layout.points + point) * layout.given_point_stride
+
+
+@inlined
 def _tile_block(layout: Layout, scratch: Floats, tile: int, first_filter: int, filters: int) -> Block:
     tile_row, column = divmod(tile, layout.tile_columns)
     image, row = divmod(tile_row, layout.tile_rows)
@@ -181,20 +186,26 @@ def _transform_patches(
     images: Floats,
     tiles: tuple[int, int],
     lanes: tuple[int, int],
+    width: int,
     points: Matrix,
 ) -> None:
-    """`tiles` and `lanes` are ranges. The rows of `points` are the tiles, and its columns the points."""
-    patch, zeros, span = new_table(), scratch + layout.outside_at, TILE + shape.size_y - 1
+    """`tiles` and `lanes` are ranges. For each `width` lanes, `points` has a row a tile and a column a point."""
+    patch, zeros, block_stride = new_table(), scratch + layout.outside_at, layout.points * points.column_stride
     fill(zeros, shape.channels, 0.0)
     for tile in range(tiles[0], tiles[1]):
-        _find_patch(shape, _tile_block(layout, scratch, tile, 0, 0), images, zeros, patch)
-        target = points.data + ((tile - tiles[0]) * points.row_stride - lanes[0])
-        for lane in range(lanes[0], lanes[1], LANES):
-            # The lower right corner of the next patch is new to the cache, and the CPU does not foresee it.
-            for row in range(span - TILE, span):
-                for column in range(TILE):
-                    prefetch(patch[(row + 1) * span - TILE] + ((TILE + column) * shape.channels + lane))
-            patch_to_points(shape.size_y, patch, lane, target + lane, points.column_stride)
+        block = _tile_block(layout, scratch, tile, 0, 0)
+        _find_patch(shape, block, images, zeros, patch)
+        # The tile below is new to the cache, and the CPU does not foresee it.
+        below = (
+            images + ((block.image * shape.height + block.top + TILE + 1) * shape.width + block.left) * shape.channels
+        )
+        for start in range(lanes[0], lanes[1], width):
+            target = points.data + ((start - lanes[0]) // width * block_stride + (tile - tiles[0]) * points.row_stride)
+            for lane in range(start, min(start + width, lanes[1]), LANES):
+                for row in range(TILE):
+                    for column in range(TILE):
+                        prefetch(below + ((row * shape.width + column) * shape.channels + lane))
+                patch_to_points(shape.size_y, patch, lane, target + (lane - start), points.column_stride)
 
 
 @Kernel
@@ -219,7 +230,9 @@ def _forward(
     for start in range(first, last, layout.chunk):
         count = min(layout.chunk, last - start)
         all_patches = Matrix(patches, layout.given_tile_stride, layout.given_point_stride)
-        _transform_patches(shape, layout, scratch, images, (start, start + count), (0, channels), all_patches)
+        _transform_patches(
+            shape, layout, scratch, images, (start, start + count), (0, channels), layout.block, all_patches
+        )
         for filter in range(first_filter, last_filter, layout.group):
             width = min(layout.group, last_filter - filter)
             for channel in range(0, channels, layout.block):
@@ -228,7 +241,7 @@ def _forward(
                     points = Points(filters, layout.filter_stride, channel, depth, filter, width)
                     transform_by_channel(weight, points, scratch + layout.taps_at)
                 for point in range(layout.points):
-                    left = Matrix(patches + (point * layout.given_point_stride + channel), layout.given_tile_stride, 1)
+                    left = Matrix(_given(layout, scratch, channel, point), layout.given_tile_stride, 1)
                     right = Matrix(filters + point * layout.filter_stride, STRIP, depth * STRIP)
                     product = Matrix(sums + point * layout.made_point_stride, layout.made_tile_stride, STRIP)
                     multiply(count, depth, width, left, right, product, channel > 0)
@@ -257,9 +270,10 @@ def _transform_gradient(
         if block.left == 0 and is_given(epilogue.bias):
             fill(row_sums, filters, 0.0)
         spread_gradient(shape, epilogue, block, gradient, row_sums)
-        points = scratch + (tile - tiles[0]) * layout.given_tile_stride
-        for lane in range(0, filters, LANES):
-            tile_to_points(shape.size_y, block.data + lane, filters, points + lane, layout.given_point_stride)
+        for start in range(0, filters, layout.block):
+            points = _given(layout, scratch, start, 0) + ((tile - tiles[0]) * layout.given_tile_stride - start)
+            for lane in range(start, min(start + layout.block, filters), LANES):
+                tile_to_points(shape.size_y, block.data + lane, filters, points + lane, layout.given_point_stride)
 
 
 @helper
@@ -271,12 +285,14 @@ def _add_patches(
     tiles: tuple[int, int],
     lanes: tuple[int, int],
 ) -> None:
-    patch, pixels = new_table(), shape.height * shape.width
+    patch, pixels, ahead = new_table(), shape.height * shape.width, ahead_of(shape.channels)
     for tile in range(tiles[0], tiles[1]):
         block = _tile_block(layout, scratch, tile, 0, 0)
         if block.top == 0 and block.left == 0:
             for pixel in range(block.image * pixels, (block.image + 1) * pixels):
-                fill(image_gradient + (pixel * shape.channels + lanes[0]), lanes[1] - lanes[0], 0.0)
+                for lane in range(lanes[0], lanes[1], LANES):
+                    prefetch(image_gradient + (pixel * shape.channels + lane + ahead))
+                    store(image_gradient + (pixel * shape.channels + lane), splat(0))
         _find_patch(shape, block, image_gradient, scratch + layout.outside_at, patch)
         points = scratch + (layout.made_at + (tile - tiles[0]) * layout.made_tile_stride - lanes[0])
         for lane in range(lanes[0], lanes[1], LANES):
@@ -315,14 +331,16 @@ def _backward(
             width = min(layout.group, last_channel - channel)
             if is_given(weight_sums):
                 all_patches = Matrix(patches, layout.made_tile_stride, layout.made_point_stride)
-                _transform_patches(shape, layout, scratch, images, chunk, (channel, channel + width), all_patches)
+                _transform_patches(
+                    shape, layout, scratch, images, chunk, (channel, channel + width), width, all_patches
+                )
             for filter in range(0, shape.filters, layout.block):
                 depth = min(layout.block, shape.filters - filter)
                 if is_given(image_gradient) and not (is_later and layout.is_narrow):
                     points = Points(filters, layout.filter_stride, filter, depth, channel, width)
                     transform_by_filter(weight, points, taps)
                 for point in range(layout.points):
-                    sums, at = scratch + (point * layout.given_point_stride + filter), point * layout.made_point_stride
+                    sums, at = _given(layout, scratch, filter, point), point * layout.made_point_stride
                     if is_given(weight_sums):
                         left = Matrix(sums, 1, layout.given_tile_stride)
                         right = Matrix(patches + at, layout.made_tile_stride, STRIP)
