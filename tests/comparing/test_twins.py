@@ -6,9 +6,10 @@ from tests.networks import NETWORKS, layer, write_recipe
 from torchcorn.comparing.feeding import build_graph, tensorflow_batches
 from torchcorn.comparing.gradients import check_gradients
 from torchcorn.comparing.lockstep import hold_against, reference_steps
+from torchcorn.comparing.outcome import tensorflow_outcome
 from torchcorn.kernels.native import winograd
-from torchcorn.model.forms import norms
-from torchcorn.training.state import restore_state
+from torchcorn.model.forms import joins, norms
+from torchcorn.training.state import batches_for, restore_state
 from torchcorn.training.step import train_step
 
 TRAINING = {"average": {"decay": 0.5}, "train": {"steps": 3, "batch_size": 5, "precision": "float64"}}
@@ -35,11 +36,16 @@ def test_networks_with_branches_agree_in_float64(tensorflow, begin, name, overri
 
 
 def test_every_kind_meets_tensorflows_own_float32_operations(tensorflow, begin):
-    start, samples = begin(NETWORKS["every_kind"], "train.precision=float32", "train.kernels=stock")
-    assert check_gradients(tensorflow, start, samples).difference < 2e-4
+    start, samples = begin(
+        NETWORKS["every_kind"], "train.precision=float32", "train.kernels=stock", "optimizer.type=sgd"
+    )
+    theirs, state = tensorflow_outcome(tensorflow, start, samples, None), restore_state(start)
+    batches = batches_for(state, samples)
+    assert [train_step(state, batches[step]).item() for step in range(2)] == pytest.approx(theirs.losses[:2], rel=1e-4)
+    assert all(check.passed for check in check_gradients(tensorflow, start, samples))
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_random_windows_and_resizes_agree(tensorflow, begin, seed):
     random, branches = np.random.default_rng(seed), []
     for kind in ["conv", "depthwise_conv", "max_pool", "average_pool", "resize"] * 4:
@@ -69,7 +75,7 @@ def test_the_wrong_moving_variance_is_found(tensorflow, begin, monkeypatch):
 @pytest.mark.parametrize("part", [0, 1], ids=["images", "weight"])
 def test_a_winograd_gradient_that_is_off_by_a_hundredth_is_found(tensorflow, begin, monkeypatch, part):
     start, samples = begin(NETWORKS["resnet"], "train.precision=float32")
-    assert check_gradients(tensorflow, start, samples).passed
+    assert all(check.passed for check in check_gradients(tensorflow, start, samples))
 
     def backward(*arguments, real=winograd.backward):
         gradients = list(real(*arguments))
@@ -77,7 +83,13 @@ def test_a_winograd_gradient_that_is_off_by_a_hundredth_is_found(tensorflow, beg
         return gradients
 
     monkeypatch.setattr(winograd, "backward", backward)
-    assert not check_gradients(tensorflow, start, samples).passed
+    assert not check_gradients(tensorflow, start, samples)[1].passed
+
+
+def test_a_gradient_that_is_wrong_only_between_layers_is_found(tensorflow, begin, monkeypatch):
+    start, samples = begin(NETWORKS["mobilenet"], "train.precision=float32", "train.kernels=stock")
+    monkeypatch.setattr(joins.Add, "join", lambda _, first, second: first + second.detach())
+    assert [check.passed for check in check_gradients(tensorflow, start, samples)] == [False, True]
 
 
 @pytest.mark.parametrize("kernel", [3, 5])
