@@ -10,8 +10,7 @@ import pytest
 
 import torchcorn
 from tests.helpers import make_photos
-from torchcorn.recipe.files import load_recipe
-from torchcorn.recipe.layers import Layer
+from torchcorn.recipe.layers import KINDS
 from torchcorn.recipe.settings import Recipe
 
 ROOT = Path(__file__).parents[1]
@@ -70,12 +69,20 @@ def test_the_migration_guides_examples(cli, desk, golden):
     assert Path("back/model-12.index").is_file()
 
 
-def test_every_recipe_key_is_documented(tmp_path):
-    page = (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8")
-    structs = [field.type for field in msgspec.structs.fields(Recipe)[1:]] + list(Layer.__args__)
-    assert not [key for struct in structs for key in struct.__struct_fields__ if f"`{key}`" not in page]
-    (tmp_path / "example.toml").write_text(blocks("docs/recipes.md", "toml")[0])
-    assert load_recipe(tmp_path / "example.toml").model.layers
+def test_every_recipe_key_is_documented():
+    sections = [field.type for field in msgspec.structs.fields(Recipe)[1:]]
+    keys = {
+        "recipes.md": [key for section in sections for key in section.__struct_fields__],
+        "networks.md": [key for tag, kind in KINDS.items() for key in (tag, *kind.__struct_fields__)],
+    }
+    for page, names in keys.items():
+        assert not [key for key in names if f"`{key}`" not in (ROOT / "docs" / page).read_text(encoding="utf-8")]
+
+
+@pytest.mark.parametrize("page", ["docs/recipes.md", "docs/networks.md"])
+def test_the_example_recipes_build(tmp_path, page):
+    (tmp_path / "example.toml").write_text(blocks(page, "toml")[0])
+    assert torchcorn.build_model(tmp_path / "example.toml", 2)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

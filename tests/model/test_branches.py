@@ -55,7 +55,7 @@ def test_a_network_survives_torchs_own_tools(build, name, training):
 def test_a_residual_block_is_what_one_would_write(build):
     model = build(
         [
-            layer("conv", "a", channels=3, kernel=3),
+            layer("conv", "a", kernel=3),
             layer("relu"),
             layer("sum", inputs=["relu1", "input"]),
             layer("global_pool"),
@@ -88,6 +88,7 @@ def test_children_can_be_replaced_and_added(build):
         ([layer("max_pool"), layer("sum", inputs=["input", "max_pool1"])], "cannot join 12x14x3 and 6x7x3"),
         ([layer("flatten"), layer("concat", inputs=["input", "flatten1"])], "cannot join"),
         ([layer("conv", channels=4, kernel=1, groups=2)], "must divide"),
+        ([layer("conv", kernel=1)], "conv1 needs `channels`"),
         ([layer("crop", rows=[6, 6])], "leaves nothing"),
         ([layer("pad", rows=[12, 0], mode="reflect")], "mirrors more"),
         ([layer("scale", factor=[1, 2])], "2 constants for 3 channels"),

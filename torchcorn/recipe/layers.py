@@ -48,16 +48,17 @@ class Filtered(Weighted, frozen=True, kw_only=True):
 
 
 class Conv(Filtered, frozen=True, kw_only=True, tag="conv"):
-    channels: Count
+    channels: Count | None = None  # A network's last layer with weights may leave it to the data.
     groups: Count = 1
 
     def shape(self, given: Shape, outputs: int) -> Shape:
-        if image(given)[2] % self.groups or self.channels % self.groups:
-            raise Misfit(f"has {self.groups} groups, which must divide both {given[2]} and {self.channels} channels")
-        return (*self.size(given), self.channels)
+        channels = self.channels or outputs
+        if image(given)[2] % self.groups or channels % self.groups:
+            raise Misfit(f"has {self.groups} groups, which must divide both {given[2]} and {channels} channels")
+        return (*self.size(given), channels)
 
     def weight_shape(self, given: Shape, output: Shape) -> Shape:
-        return (*pair(self.kernel), given[2] // self.groups, self.channels)
+        return (*pair(self.kernel), given[2] // self.groups, output[2])
 
 
 class DepthwiseConv(Filtered, frozen=True, kw_only=True, tag="depthwise_conv"):

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from itertools import repeat
 
 from torchcorn.errors import InputError, some_of
-from torchcorn.recipe.layer_rules import Misfit, Shape, kind, pair, spell
-from torchcorn.recipe.layers import Layer
+from torchcorn.recipe.layer_rules import Misfit, Shape, Weighted, kind, pair, spell
+from torchcorn.recipe.layers import Conv, Layer
 from torchcorn.recipe.settings import Recipe
 
 INPUT = "input"  # What `inputs` calls the normalised image.
@@ -83,6 +83,9 @@ def place_layers(recipe: Recipe, image_shape: Sequence[int], outputs: int) -> tu
     for name, layer in zip(names_of(layers), layers, strict=True):
         plan.append(_place(name, layer, shapes, outputs))
         shapes[name] = plan[-1].output
+    for placed in [placed for placed in plan if isinstance(placed.layer, Weighted)][:-1]:
+        if isinstance(placed.layer, Conv) and placed.layer.channels is None:
+            raise InputError(f"Layer {placed.name} needs `channels`. Only a network's head may leave them to the data.")
     read = {source for placed in plan for source in placed.sources}
     if unread := [placed.name for placed in plan[:-1] if placed.name not in read]:
         raise InputError(f"No layer reads {some_of(unread)}. List it in a later layer's `inputs`, or take it out.")
