@@ -67,7 +67,7 @@ class Exp(AnyLayer, frozen=True, tag="exp"):
     pass
 
 
-class Log(AnyLayer, frozen=True, tag="log"):
+class Ln(AnyLayer, frozen=True, tag="log"):
     pass
 
 
