@@ -12,6 +12,7 @@ from PIL import Image
 import torchcorn
 from tests.evaluation.making import noise, noise_photos, records, sample_photos, save, train
 from tests.helpers import logged
+from tests.records.making import example, write
 from torchcorn.data import recognition
 from torchcorn.evaluation.scores import headline
 from torchcorn.runs.folder import open_checkpoint
@@ -120,6 +121,14 @@ def test_further_shots_of_a_sample_are_not_new(tmp_path):
     others = {sample: value + 0.1 * (number < 5) for number, (sample, value) in enumerate(VALUES.items())}
     scores = torchcorn.evaluate(model, sample_photos(tmp_path / "others", others, salt="others"))
     assert (scores["count"], scores["samples"]) == (15, 5)
+
+
+def test_names_in_another_programs_records_keep_a_samples_shots_together(tmp_path):
+    shots = {f"{sample}_{shot}.jpg": value for sample, value in VALUES.items() for shot in (1, 2, 3)}
+    rows = [{"img_raw": noise(name).tobytes(), "label": value, "filename": name} for name, value in shots.items()]
+    data = write(tmp_path / "x.tfrecords", list(map(example, rows)))
+    test = train(data, tmp_path / "run", "model.task=regression", "train.folds=2")["test"]
+    assert (test["scored"], test["samples"], test["count"]) == ("out-of-fold", 12, 36)
 
 
 def test_touched_and_moved_photos_keep_the_runs_records(tmp_path):

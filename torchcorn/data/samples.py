@@ -3,14 +3,18 @@
 import logging
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 from torch import Tensor
 
 from torchcorn.data.dataset import TFRecordDataset
 from torchcorn.errors import InputError, some_of
+from torchcorn.packing.entries import Entry, Source
+from torchcorn.packing.shots import find_origins
 from torchcorn.packing.split import group_keys
-from torchcorn.records.layouts.class_names import class_value
+from torchcorn.records.layouts.class_names import class_value, order_classes
+from torchcorn.records.layouts.manifest import Origins
 from torchcorn.runs.card import ModelCard
 
 logger = logging.getLogger(__name__)
@@ -87,7 +91,7 @@ def samples_for(card: ModelCard, dataset: TFRecordDataset, group: str | None = N
         targets, by_number = record_values(dataset, labels_are_values=not card.named), False
     else:
         targets, by_number = _class_numbers(card, dataset)
-    origins = dataset.origins if dataset.manifest and dataset.manifest.samples_from else None
+    origins = _origins(card, dataset, targets)
     lot_names = origins.lots if origins else None
     if group is not None:
         if dataset.names is None:
@@ -98,6 +102,20 @@ def samples_for(card: ModelCard, dataset: TFRecordDataset, group: str | None = N
         lots = numbered(lot_names)
         units = numbered(zip(lot_names, origins.samples if origins else lot_names, targets.tolist(), strict=True))
     return Samples(dataset.for_model(card.resize), records, targets, units, lots, lot_names, by_number)
+
+
+def _origins(card: ModelCard, dataset: TFRecordDataset, targets: np.ndarray) -> Origins | None:
+    """As `pack` stored them, or as it would read them from the names. None where the images are independent."""
+    manifest = dataset.manifest
+    if manifest and (manifest.samples_from or manifest.version > 1):
+        return dataset.origins if manifest.samples_from else None
+    if dataset.names is None or card.layout is None:  # A run of version 0.1.0 keeps the split that it began with.
+        return None
+    labels = [card.classes[target] if card.classes else f"{target:.6g}" for target in targets.tolist()]
+    no_image = Path()
+    entries = [Entry(name, no_image, label, "train") for name, label in zip(dataset.names, labels, strict=True)]
+    origins, basis = find_origins(Source(entries, order_classes(labels), from_label_file=True), None)
+    return origins if basis else None
 
 
 def record_values(dataset: TFRecordDataset, labels_are_values: bool = False) -> np.ndarray:

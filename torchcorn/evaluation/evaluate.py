@@ -3,6 +3,7 @@
 import logging
 import os
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -79,7 +80,7 @@ def examine(model: OpenModel, chosen: Chosen, weights: str = "ema") -> tuple[Sco
     """The scores, and the verdicts behind them. On its own data, a cross-validated model gives those out of fold."""
     card, samples = model.info.card, chosen.samples
     verdicts, scored = out_of_fold_verdicts(model.info), "out-of-fold"
-    is_own_data = chosen.is_all_training_data and np.isin(verdicts["target"], samples.targets).all()
+    is_own_data = chosen.is_all_training_data and Counter(verdicts["target"]) <= Counter(samples.targets)
     if not (len(verdicts) and is_own_data and weights == "ema"):
         with progress("Evaluating", len(samples)) as advance:
             verdicts, scored = model_verdicts(model.predictor, samples, model.device, advance), chosen.scored

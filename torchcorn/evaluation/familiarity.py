@@ -85,7 +85,7 @@ def unfamiliar_reasons(familiar: Familiar, pixels: Tensor, outputs: np.ndarray) 
 
 def _measure(pixels: Tensor) -> _Measures:
     colours = pixels[:, :3] if pixels.shape[1] >= 3 else pixels[:, :1]
-    size = [min(side, _SIDE) for side in colours.shape[2:]]
+    size = (min(colours.shape[2], _SIDE), min(colours.shape[3], _SIDE))
     image = functional.adaptive_avg_pool2d(colours.float(), size)
     # The highlights show the light, whatever share of the frame the subject fills. The 1 keeps black finite.
     highlights = _quantiles(image, _TONES[-1:])[..., 0] + 1
@@ -99,7 +99,7 @@ def _measure(pixels: Tensor) -> _Measures:
         red, green, blue = even.split(1, 1)
         planes = torch.cat([planes, red - green, (red + green) / 2 - blue], 1)
     for scale in range(_SCALES):  # A Laplacian pyramid.
-        coarse = functional.adaptive_avg_pool2d(planes, [max(1, side // 2) for side in planes.shape[2:]])
+        coarse = functional.adaptive_avg_pool2d(planes, (max(1, planes.shape[2] // 2), max(1, planes.shape[3] // 2)))
         detail = planes - functional.interpolate(coarse, planes.shape[2:], mode="bilinear")
         look.append(_strength(detail if scale >= _COLOUR_SCALE else detail[:, :1]))
         planes = coarse

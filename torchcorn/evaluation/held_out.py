@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 from msgspec.structs import replace
 
 from torchcorn.data.history import kept_pack, with_history
@@ -143,5 +142,5 @@ def _choose(samples: Samples, info: RunInfo, include_training: bool) -> Chosen:
         )
     trainings = [seen for seen in info.seen if seen.role == "training"]
     was_trained_on = len(trainings) == len(info.seen) or recognise(trainings, samples, info.card).lots.any()
-    is_all = info.data is not None and np.count_nonzero(known.images) >= info.data.count and not include_training
+    is_all = info.data is not None and int(known.images.sum()) >= info.data.count and not include_training
     return Chosen(samples, "training" if was_trained_on else "validation", is_all)

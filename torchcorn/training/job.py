@@ -110,6 +110,8 @@ def prepare_job(
     folds = before.folds if before else fold_count(recipe, everything, may_fold and not (has_test or validation))
     if folds and validation:
         raise InputError(f"train.folds validates by itself, and {data} has a validation split. Set train.folds=0.")
+    if not (packed or before or everything.lot_names) and (folds or (settings.validation and not validation)):
+        logger.info("Nothing says which sample each record shows, so the records were taken as independent.")
     train, validation = (everything, validation) if folds or validation else split_off_validation(everything, settings)
 
     seen = saved.seen if saved and saved.seen and is_as_before else ()
@@ -139,8 +141,8 @@ def prepare_job(
             packed=packed.name if packed else None,
             stamp=stamp,
             samples=train.lot_count,
-            samples_from="group" if settings.group else manifest and manifest.samples_from,
-            quantity=manifest and manifest.quantity,
+            samples_from=_samples_from(everything, settings),
+            quantity=manifest.quantity if manifest else None,
             folds=folds,
             inherited=len(inherited),
         ),
@@ -200,6 +202,13 @@ def _samples(card: ModelCard, dataset: TFRecordDataset, settings: Data, what: st
     if samples.dataset.shape != card.shape:
         raise InputError(f"{what} have shape {dataset.shape}, and the model {card.shape}.")
     return samples
+
+
+def _samples_from(samples: Samples, settings: Data) -> str | None:
+    if samples.lot_names is None:
+        return None
+    manifest = samples.dataset.manifest
+    return "group" if settings.group else (manifest and manifest.samples_from) or "names"
 
 
 def _check_imported_order(run: Path, samples: Samples) -> None:
