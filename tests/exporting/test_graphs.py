@@ -75,11 +75,13 @@ def test_winograd_matches_a_convolution_at_any_size_and_padding(size):
         x = torch.randn(count, channels, rows + size, columns + size, generator=generator)
         weight, bias = torch.randn(filters, channels, size, size, generator=generator), torch.ones(filters)
         expected = torch.conv2d(x.double(), weight.double(), bias.double(), padding=padding)
-        assert_near(RowWinograd(weight, bias, padding)(x), expected, 4e-5)
+        layer = RowWinograd(weight, bias, padding)
+        layer.least_pixels = 0
+        assert_near(layer(x), expected, 4e-5)
 
 
 def test_winograd_stands_aside_where_products_are_rounded():
-    x, weight = noise(1, 32, 24, 24).float(), torch.linspace(-1, 1, 32 * 32 * 25).view(32, 32, 5, 5)
+    x, weight = noise(1, 32, 48, 48).float(), torch.linspace(-1, 1, 32 * 32 * 25).view(32, 32, 5, 5)
     layer = RowWinograd(weight, None, [2, 2])
     with torch.autocast("cpu"):
         assert torch.equal(layer(x), torch.conv2d(x, weight, torch.zeros(32), padding=2))

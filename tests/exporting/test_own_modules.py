@@ -3,6 +3,7 @@ import sys
 
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 import torchcorn
@@ -36,15 +37,21 @@ class Branching(Residual):
         return self.head(self.features(x)) * (2 if bool(x.mean() > 0) else 3)
 
 
+class Counting(Residual):
+    def forward(self, x, **options):
+        return self.head(self.features(x).view(len(x), -1))
+
+
 class AcrossTheBatch(Residual):
     def forward(self, x):
         features = self.features(nn.functional.interpolate(x, (300, 300)))
         return self.head(features - features.mean(0))
 
 
-class ThroughNumpy(Residual):
+class ThroughPillow(Residual):
     def forward(self, x):
-        return self.head(self.features(torch.from_numpy(x.numpy().clip(0, 1))))
+        brightest = Image.fromarray(x[0, 0].numpy()).getextrema()[1]
+        return self.head(self.features(x - brightest))
 
 
 class AlwaysRandom(Residual):
@@ -79,8 +86,8 @@ def test_its_other_exports_need_nothing(own_run, tmp_path, format):
         assert_near(model(images), torchcorn.load(own_run, module=Residual)(images))
 
 
-@pytest.mark.parametrize("module", [Branching, AcrossTheBatch])
-def test_torchscript_keeps_branches_and_whole_batches(own_run, tmp_path, module):
+@pytest.mark.parametrize("module", [Branching, Counting, AcrossTheBatch])
+def test_torchscript_follows_branches_and_the_whole_batch(own_run, tmp_path, module):
     path = torchcorn.export(own_run, tmp_path / "model.pt", module=module)
     for images in (noise(5, 3, 16, 16) // 4, 255 - noise(5, 3, 16, 16) // 4):
         for model in (served(path), torchcorn.load(path)):
@@ -92,7 +99,7 @@ def test_torchscript_keeps_branches_and_whole_batches(own_run, tmp_path, module)
     [
         ("model.pt", None, "needs your own module"),
         ("model.pt", lambda outputs, shape: Residual(outputs, shape, 9), "does not fit the run's weights"),
-        ("model.pt", ThroughNumpy, "cannot be exported as torchscript"),
+        ("model.pt", ThroughPillow, "cannot be exported as torchscript"),
         ("model.pt2", Branching, "cannot be exported as pt2.*data-dependent"),
         ("model.pt", AlwaysRandom, "random numbers"),
         ("model.py", Residual, "spells out a recipe's layers"),

@@ -65,6 +65,7 @@ _OTHER_OPERATORS = {
     *("layer_norm", "group_norm", "instance_norm", "rms_norm", "linalg_vector_norm", "std", "var", "max", "min"),
     *("ones_like", "zeros_like", "new_zeros", "new_ones", "zeros", "ones", "expand_as", "flip", "pixel_unshuffle"),
     *("prelu", "mish", "softplus", "selu", "hardsigmoid", "square", "adaptive_max_pool2d", "upsample_nearest2d"),
+    *("arange", "where", "squeeze", "type_as", "unfold", "triu", "tril", "median", "floor_divide", "gru", "lstm"),
 }
 
 

@@ -22,8 +22,12 @@ _VIEWS = (aten.view.default, aten._unsafe_view.default)
 
 def capture(module: nn.Module, example: Tensor) -> fx.GraphModule | None:
     """The module's graph, for batches of any size on any device. None where it branches, or reads memory layouts."""
-    with _KeepLrnWhole():
-        program = torch.export.export(module, (example,), dynamic_shapes=({0: torch.export.Dim("batch", min=1)},))
+    sizes = ({0: torch.export.Dim("batch", min=1)},)
+    try:
+        with _KeepLrnWhole():
+            program = torch.export.export(module, (example,), dynamic_shapes=sizes)
+    except Exception:  # The strict way is slower, and reads what this one cannot, such as `len(images)`.
+        program = torch.export.export(module, (example,), dynamic_shapes=sizes, strict=True)
     program = program.run_decompositions({})  # With no table, this only removes the changes in place.
     if not all(_is_plain(node.target) for node in program.graph.nodes if node.op == "call_function"):
         return None

@@ -1,4 +1,4 @@
-"""Faster forms of a captured graph, still on stock operators. docs/deployment.md has what each one gains."""
+"""Faster forms of a captured graph, still on stock operators."""
 
 import copy
 import math
@@ -13,12 +13,13 @@ from torchcorn.kernels.winograd_matrices import SIZES, matrices
 _CACHE_BYTES = 4 << 20  # For the largest tensor of a piece of the batch.
 _USES_OF_A_WEIGHT = 600  # Every call reads and rearranges its weights, which takes this many multiplies to earn.
 _TILE = 8  # Along one axis, the rounding error stays near that of the kernels' tiles of 4x4.
-_WINOGRAD_GAIN = 80  # Multiplies that must be saved for each value that is transformed.
+_WINOGRAD_GAIN = 240  # Multiplies that must be saved for each value that is transformed.
+_WINOGRAD_PIXELS = 2048  # In one call. With fewer, a dozen small convolutions lose to one.
 
 
 def streamlined(module: fx.GraphModule, winograd: bool = False) -> fx.GraphModule:
     """Channels-last, with ReLU after max pooling, and in place where it can be."""
-    graph = copy.deepcopy(module.graph)
+    graph, piece = copy.deepcopy(module.graph), images_per_piece(module)
     for node in list(graph.nodes):
         if node.target in CONVOLUTIONS and (weight := constant(node.args[1])) is not None:
             # A convolution's output takes the layout of its weight, and the other operators keep it.
@@ -29,7 +30,7 @@ def streamlined(module: fx.GraphModule, winograd: bool = False) -> fx.GraphModul
         if node.target is aten.relu.default and _is_spare(node.args[0]):
             node.target = aten.relu_.default
     for node in graph.nodes:
-        if winograd and node.target in CONVOLUTIONS and _winograd_pays(node):
+        if winograd and node.target in CONVOLUTIONS and _winograd_pays(node, piece):
             node.meta["held"] = RowWinograd(constant(node.args[1]), constant(node.args[2]), _padding(node))
             node.op, node.args = "call_module", node.args[:1]
     return as_module(graph)
@@ -66,13 +67,14 @@ class RowWinograd(nn.Module):
         self.register_buffer("to_points", patch.float())
         self.register_buffer("from_points", tile.T.float().contiguous())
         self.register_buffer("probe", torch.eye(20) * 4095)
-        self.padding = padding
+        self.padding, self.least_pixels = padding, _WINOGRAD_PIXELS
 
     def forward(self, x: Tensor) -> Tensor:
-        # A GPU has better ways, and the transforms would magnify the error of products that are set to be bfloat16.
-        if not x.is_cpu or float((self.probe @ self.probe)[0, 0]) != 4095 * 4095:
-            return torch.conv2d(x, self.weight, self.bias, padding=self.padding)
         count, channels, rows, columns = x.shape
+        is_small = count * rows * columns < self.least_pixels
+        # A GPU has better ways, and the transforms would magnify the error of products that are set to be bfloat16.
+        if is_small or not x.is_cpu or float((self.probe @ self.probe)[0, 0]) != 4095 * 4095:
+            return torch.conv2d(x, self.weight, self.bias, padding=self.padding)
         tile, points = self.from_points.shape
         top = self.padding[0]
         out_rows = rows + 2 * top - (points - tile)
@@ -128,7 +130,7 @@ def _padding(convolution: fx.Node) -> list[int]:
     return [padding[0], padding[-1]]
 
 
-def _winograd_pays(convolution: fx.Node) -> bool:
+def _winograd_pays(convolution: fx.Node, piece: int) -> bool:
     _, weight, bias, stride, _, dilation, groups = convolution.args
     weight, shape = constant(weight), convolution.meta["val"].shape
     if weight is None or (bias is not None and constant(bias) is None) or {*stride, *dilation, groups} != {1}:
@@ -138,4 +140,6 @@ def _winograd_pays(convolution: fx.Node) -> bool:
         return False
     transformed = math.ceil(shape[2] / _TILE) * (_TILE + size - 1)
     saved = (shape[2] * size - transformed) * size * channels * filters
-    return saved >= _WINOGRAD_GAIN * transformed * (channels + filters) and shape[2] * shape[3] >= _USES_OF_A_WEIGHT
+    return (
+        saved >= _WINOGRAD_GAIN * transformed * (channels + filters) and piece * shape[2] * shape[3] >= _WINOGRAD_PIXELS
+    )
