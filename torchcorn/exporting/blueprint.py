@@ -109,8 +109,8 @@ class FollowBlueprint(nn.Module):
                 raise ValueError(f"{step.operator} is not allowed in an export.")
             read: list[int] = []
             kwargs = {name: _argument(value, read) for name, value in step.kwargs.items()}
-            self.steps.append((function, _argument(step.args, read), kwargs, frees := []))
-            last_readers |= dict.fromkeys(read, frees)
+            self.steps.append((function, _argument(step.args, read), kwargs, []))
+            last_readers |= dict.fromkeys(read, self.steps[-1][3])
         for number, frees in last_readers.items():
             frees.append(number)
 

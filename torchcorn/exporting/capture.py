@@ -60,6 +60,11 @@ def constant(argument: Any) -> Tensor | None:
     return argument.meta["held"] if isinstance(argument, fx.Node) and argument.op == "get_attr" else None
 
 
+def arguments(node: fx.Node) -> tuple[Any, ...]:
+    """Their types follow from the operator."""
+    return node.args
+
+
 def device_of(images: Tensor) -> torch.device:
     return images.device
 
@@ -165,7 +170,7 @@ def _scale_and_shift(node: fx.Node, weight: Tensor) -> tuple[Tensor, Tensor] | N
         scale, shift, mean, variance = (
             fill * ones if part is None else part * ones for part, fill in zip(given, (1, 0, 0, 1), strict=False)
         )
-        scale = scale * (variance + node.args[7]).rsqrt()
+        scale = scale * (variance + arguments(node)[7]).rsqrt()
         return scale, shift - mean * scale
     if node.target not in (aten.mul.Tensor, aten.add.Tensor) or node.kwargs or given[0] is None:
         return None

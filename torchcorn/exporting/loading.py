@@ -36,7 +36,8 @@ class ExportedPredictor(nn.Module):
         super().__init__()
         self.fit = FitImages(card.shape, card.resize.fit, card.resize.filter)
         self.card, self.classes = card, list(card.classes)
-        self._run = partial(function)  # Not a child module: an exported program refuses `eval()`.
+        # A program is not made a child module, as it refuses `eval()`.
+        self._run = function if isinstance(function, FollowBlueprint) else partial(function)
 
     def forward(self, images: Tensor) -> Tensor:
         return self._run(self.fit(images))

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from torchcorn.atomic import atomic_path
-from torchcorn.errors import InputError, is_out_of_memory
+from torchcorn.errors import CheckFailed, InputError, is_out_of_memory
 from torchcorn.exporting import onnx_model, program, torchscript
 from torchcorn.exporting.blueprint import Parts, blueprint_of
 from torchcorn.exporting.capture import capture
@@ -61,7 +61,7 @@ def publish(checkpoint: Checkpoint, weights: str, format: str, out: Path, module
         aside.write_bytes(data)
         with _converting(format):
             served = runtime_of(aside).load(aside, torch.device("cpu"))
-        check_export(served, reference, out, resizes=format != "onnx-fixed")
+            check_export(served, reference, out, resizes=format != "onnx-fixed")
         if graph:
             check_export(open_export(aside).predictor, reference, out, resizes=False)
 
@@ -75,7 +75,7 @@ def _converting(format: str) -> Iterator[None]:
         with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
             yield
     except Exception as error:  # A module's own code may raise anything.
-        if is_out_of_memory(error):
+        if isinstance(error, CheckFailed) or is_out_of_memory(error):
             raise
         cause = error.__cause__ if isinstance(error, torch.onnx.OnnxExporterError) and error.__cause__ else error
         reason = next((line.strip() for line in str(cause).splitlines() if line.strip()), "")[:300]

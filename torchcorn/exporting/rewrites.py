@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
-from torchcorn.exporting.capture import CONVOLUTIONS, add_constant, as_module, aten, constant
+from torchcorn.exporting.capture import CONVOLUTIONS, add_constant, arguments, as_module, aten, constant
 from torchcorn.kernels.winograd_matrices import SIZES, matrices
 
 _CACHE_BYTES = 4 << 20  # For the largest tensor of a piece of the batch.
@@ -31,7 +31,7 @@ def streamlined(module: fx.GraphModule, winograd: bool = False) -> fx.GraphModul
             node.target = aten.relu_.default
     for node in graph.nodes:
         if winograd and node.target in CONVOLUTIONS and _winograd_pays(node, piece):
-            node.meta["held"] = RowWinograd(constant(node.args[1]), constant(node.args[2]), _padding(node))
+            node.meta["held"] = RowWinograd(node.args[1].meta["held"], constant(node.args[2]), _padding(node))
             node.op, node.args = "call_module", node.args[:1]
     return as_module(graph)
 
@@ -54,6 +54,13 @@ class RowWinograd(nn.Module):
     Transforming the columns too would save more multiplies, but leave matrix products so small that stock operators
     run them at a third of a convolution's rate.
     """
+
+    weight: Tensor
+    bias: Tensor
+    filters: Tensor
+    to_points: Tensor
+    from_points: Tensor
+    probe: Tensor
 
     def __init__(self, weight: Tensor, bias: Tensor | None, padding: list[int]) -> None:
         super().__init__()
@@ -100,14 +107,14 @@ def pool_in_pairs(x: Tensor) -> Tensor:
 
 
 def _speed_up_pool(pool: fx.Node) -> None:
-    source, *settings = pool.args
+    source, *settings = arguments(pool)
     if source.target is aten.relu.default and len(source.users) == 1:
         pool.replace_all_uses_with(source)
         pool.update_arg(0, source.args[0])
         source.update_arg(0, pool)
         pool.append(source)
     shape = source.meta["val"].shape
-    kernel, stride, padding, dilation = map(set, settings[:4])
+    kernel, stride, padding, dilation = ({*sizes} for sizes in settings[:4])
     if (
         kernel | stride == {2}
         and (padding, dilation) == ({0}, {1})
@@ -124,14 +131,14 @@ def _is_spare(node: fx.Node) -> bool:
 
 
 def _padding(convolution: fx.Node) -> list[int]:
-    padding = convolution.args[4]
+    _, weight, _, _, padding, *_ = arguments(convolution)
     if isinstance(padding, str):
-        return [size // 2 * (padding == "same") for size in convolution.args[1].meta["held"].shape[2:]]
+        return [size // 2 * (padding == "same") for size in weight.meta["held"].shape[2:]]
     return [padding[0], padding[-1]]
 
 
 def _winograd_pays(convolution: fx.Node, piece: int) -> bool:
-    _, weight, bias, stride, _, dilation, groups = convolution.args
+    _, weight, bias, stride, _, dilation, groups = arguments(convolution)
     weight, shape = constant(weight), convolution.meta["val"].shape
     if weight is None or (bias is not None and constant(bias) is None) or {*stride, *dilation, groups} != {1}:
         return False
