@@ -68,6 +68,22 @@ def test_the_transform_gets_each_image_with_draws_of_its_own(colour_photos, tmp_
     assert logged(tmp_path)[-1][1] > 1  # Black images teach nothing.
 
 
+class Viewing(nn.Module):
+    def __init__(self, outputs, shape):
+        super().__init__()
+        self.conv, self.head = nn.Conv2d(3, 16, 3, padding=1), nn.Linear(16 * 16 * 16, outputs)
+
+    def forward(self, x):
+        return self.head(self.conv(x).relu().view(x.size(0), -1))
+
+
+@pytest.mark.parametrize("kernels", ["stock", "fused"])
+def test_a_module_may_flatten_with_view(colour_photos, tmp_path, kernels):
+    test = train(colour_photos, tmp_path, f"train.kernels={kernels}", module=Viewing)["test"]
+    scores = torchcorn.evaluate(torchcorn.export(tmp_path, tmp_path / "model.pt", module=Viewing), colour_photos)
+    assert scores["loss"] == pytest.approx(test["loss"], abs=1e-5)
+
+
 class Pair(Residual):
     def forward(self, x):
         return (super().forward(x), x) if self.training else super().forward(x)

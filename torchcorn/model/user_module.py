@@ -42,7 +42,7 @@ def make_network(info: RunInfo, module: ModuleSource | None = None, fresh: bool 
             return Network(recipe, card.shape, card.outputs, fresh=fresh)
         network = _instance(module, card.outputs, network_input(recipe, card.shape))
         network.to("cpu", getattr(torch, recipe.train.weight_type))
-        _check_outputs(network, info)  # Which also gives lazy layers their weights.
+        _try_out(network, info)  # Which also gives lazy layers their weights.
     if others := [name for name, value in network.state_dict().items() if not isinstance(value, Tensor)]:
         raise InputError(f"A checkpoint holds only tensors, and the module's state_dict also has {some_of(others)}.")
     return network
@@ -77,12 +77,16 @@ def check_fit(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
         )
 
 
-def _check_outputs(network: nn.Module, info: RunInfo) -> None:
-    """Run the network once, in evaluation mode, on two blank images."""
-    images = blank_images(info)
+def _try_out(network: nn.Module, info: RunInfo) -> None:
+    """Run the network in evaluation mode on two blank images, laid out as batches are."""
+    images = blank_images(info).contiguous(memory_format=torch.channels_last)
     try:
         with evaluating(network), torch.no_grad():
-            outputs = network(images)
+            try:
+                outputs = network(images)
+            except RuntimeError:  # `view` refuses that layout, which is otherwise the faster one.
+                network.register_forward_pre_hook(_in_plain_layout)
+                outputs = network(images)
     except Exception as error:  # The user's code may raise anything.
         if is_out_of_memory(error):
             raise
@@ -91,6 +95,10 @@ def _check_outputs(network: nn.Module, info: RunInfo) -> None:
             f"{type(error).__name__}: {error}"
         ) from error
     require_shape(outputs, len(images), info)
+
+
+def _in_plain_layout(_network: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0].clone(memory_format=torch.contiguous_format)  # An export would drop a mere `contiguous`.
 
 
 def require_shape(outputs: object, count: int, info: RunInfo) -> None:
@@ -136,6 +144,8 @@ def restore_buffers(network: nn.Module, buffers: Mapping[str, Tensor]) -> None:
 
 
 def copy_of(network: nn.Module) -> nn.Module:
+    if any(isinstance(part, torch.jit.ScriptModule) and list(part.parameters()) for part in network.modules()):
+        raise InputError("The module's weights are in TorchScript. Give the Python module that it was made from.")
     # `deepcopy` refuses computed tensors, such as the weight that `torch.nn.utils.weight_norm` keeps.
     attributes = (value for part in network.modules() for value in vars(part).values())
     computed = {id(value): value.detach() for value in attributes if isinstance(value, Tensor) and not value.is_leaf}
