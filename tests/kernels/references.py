@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from torchcorn.kernels import memory
-from torchcorn.kernels.activations import Activation
+from torchcorn.kernels.activation_kinds import Activation
 from torchcorn.kernels.batch_norm import measure, normalise, recall
 from torchcorn.kernels.channels import channel_means, gate_channels, join_channels
 from torchcorn.kernels.conv import Tail, conv_block, convolve, convolve_tiles

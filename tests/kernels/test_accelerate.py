@@ -4,6 +4,8 @@ import copy
 import pickle
 import subprocess
 import sys
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.kernels.references import assert_close
 from torchcorn.errors import InputError
+from torchcorn.kernels import memory
 from torchcorn.kernels.accelerate import accelerate
 from torchcorn.kernels.lrn import stock_lrn
 
@@ -99,6 +102,13 @@ def term_changed_afterwards(m, x):
     return y
 
 
+def waiting_term_changed_afterwards(m, x):
+    term = m.conv(x * 2)
+    y = m.conv(x)
+    y += term
+    return m.conv(y) + term.relu_()
+
+
 def weight_changed_afterwards(m, x):
     y = m.conv(x.detach())
     m.conv.weight.data.mul_(2)
@@ -161,7 +171,7 @@ PROGRAMS = {
         for program in (
             *(held_intermediates, in_place_through_an_alias, term_changed_afterwards, weight_changed_afterwards),
             *(written_through_a_view, unused_batch_norm, statistics_changed_afterwards, grad_switched_off),
-            side_effects,
+            *(side_effects, waiting_term_changed_afterwards),
         )
     },
 }
@@ -286,3 +296,25 @@ with torch.no_grad():
 assert "numba" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_very_deep_prediction_holds_few_tensors():
+    def residuals(m, x):
+        for _ in range(700):
+            x = m.conv(x).add_(x)
+        return x
+
+    model, x = Written(residuals), torch.randn(2, 16, 24, 24)
+    model.conv.weight.data.mul_(1e-3)
+    with torch.no_grad():
+        memory.release()
+        start = memory.empty(1 << 20).data_ptr()
+        with mock.patch.object(memory, "_allocate", partial(note_end, ends := [], memory._allocate)):
+            assert_close(accelerate(model, "fused")(x), model(x), 2e-4)
+    assert max(ends) - start < 3e6
+
+
+def note_end(ends, allocate, size):
+    block = allocate(size)
+    ends.append(block.ctypes.data + size)
+    return block

@@ -8,7 +8,7 @@ from PIL import Image
 from torch.nn import functional
 
 from tests.kernels.references import CHECKS, assert_close, compare, compare_conv, leaves, noise, run_check
-from torchcorn.kernels.activations import Activation
+from torchcorn.kernels.activation_kinds import Activation
 from torchcorn.kernels.batch_norm import batch_norm, normalise, recall
 from torchcorn.kernels.conv import conv_block
 from torchcorn.kernels.lrn import local_response_norm

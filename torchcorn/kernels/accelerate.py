@@ -3,7 +3,7 @@
 import copy
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, SupportsIndex, TypeVar
 
 import torch
@@ -35,6 +35,10 @@ def accelerate(module: ModuleT, kernels: str = "auto") -> ModuleT:
         raise InputError(f"accelerate takes a torch.nn.Module, not {type(module).__name__}.")
     if isinstance(module, torch.jit.ScriptModule):  # Its calls never reach Python.
         return module
+    return _twin_of(module, "stock" if kernels == "auto" and not _has_filters(module) else kernels)
+
+
+def _twin_of(module: ModuleT, kernels: str) -> ModuleT:
     plain = vars(type(module)).get("_plain_class", type(module))
     twin = object.__new__(plain if kernels == "stock" else _twin_class(plain, kernels))
     object.__setattr__(twin, "__dict__", vars(module))
@@ -51,7 +55,7 @@ def _twin_class(plain: Any, kernels: str) -> type:
         _plain_class = plain
 
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            if kernels_apply() and (kernels == "fused" or _is_worth_watching(self, (*args, *kwargs.values()))):
+            if kernels_apply() and (kernels == "fused" or _is_large((args, kwargs))):
                 return run_intercepted(functools.partial(super().__call__, *args, **kwargs), kernels == "fused")
             return super().__call__(*args, **kwargs)
 
@@ -71,11 +75,12 @@ def _twin_class(plain: Any, kernels: str) -> type:
 
 def _restore_twin(create: Callable[..., nn.Module], arguments: tuple[Any, ...], kernels: str) -> nn.Module:
     """Pickles name this function."""
-    return accelerate(create(*arguments), kernels)
+    return _twin_of(create(*arguments), kernels)
 
 
-def _is_worth_watching(module: nn.Module, arguments: Iterable[Any]) -> bool:
-    return _is_large(arguments) and any(parameter.ndim == 4 for parameter in module.parameters())
+def _has_filters(module: nn.Module) -> bool:
+    has_layers = any(isinstance(layer, nn.Conv2d) for layer in module.modules())  # A lazy one has no weight yet.
+    return has_layers or any(tensor.ndim == 4 for tensor in (*module.parameters(), *module.buffers()))
 
 
 def _is_large(value: Any) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from torchcorn.kernels import memory
-from torchcorn.kernels.activations import Activation
+from torchcorn.kernels.activation_kinds import Activation
 from torchcorn.kernels.dispatch import channels_last, kernels_apply, needs_stock_gradients, stock_gradients
 from torchcorn.kernels.threads import count_parts
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from torchcorn.kernels import memory
-from torchcorn.kernels.activations import Activation
+from torchcorn.kernels.activation_kinds import Activation
 from torchcorn.kernels.dispatch import (
     Padding,
     channels_last,

@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from torchcorn.kernels import batch_norm, conv, dense, lrn
-from torchcorn.kernels.activations import Activation
+from torchcorn.kernels.activation_kinds import Activation
 from torchcorn.kernels.channels import channel_means, gate_channels, join_channels
 from torchcorn.kernels.live.ledger import Ledger
-from torchcorn.kernels.live.operations import Activate, AddImages, Convolve, Normalise, Pad, TakeMaxima
+from torchcorn.kernels.live.operations import Activate, AddImages, Convolve, Normalise, PadImages, TakeMaxima
 from torchcorn.kernels.window import Window, tensorflow_window
 
 # Kernels start once the convolutions of a call have asked for this many multiplications, so that small networks never
@@ -93,7 +93,7 @@ def _conv2d(
         )
     )
     earlier = ledger.waiting_step(input)
-    if not ((earlier and isinstance(earlier.operation, Pad)) or ledger.has_values(input)):
+    if not ((earlier and isinstance(earlier.operation, PadImages)) or ledger.will_have_values(input)):
         return None
     return ledger.defer(input, Convolve(window, groups, by_tiles, (weight, bias)), (count, filters, rows, columns))
 
@@ -107,7 +107,7 @@ def _pad(
         return None
     (count, channels, height, width), (left, right, top, bottom) = input.shape, pad
     shape = count, channels, top + height + bottom, left + width + right
-    return ledger.defer(input, Pad((top, bottom, left, right), value or 0.0), shape)
+    return ledger.defer(input, PadImages((top, bottom, left, right), value or 0.0), shape)
 
 
 def _max_pool2d(
@@ -179,7 +179,7 @@ def _add(in_place: bool, ledger: Ledger, *terms: Any, **options: Any) -> Tensor 
     if options or len(terms) != 2 or not all(map(_is_images, terms)) or terms[0].shape != terms[1].shape:
         return None
     images, other = terms if in_place or ledger.waiting_step(terms[0]) else reversed(terms)
-    if not (ledger.waiting_step(images) and ledger.has_values(other)):
+    if not (ledger.waiting_step(images) and ledger.will_have_values(other)):
         return None
     if ledger.is_planar(images) != ledger.is_planar(other):
         return None
@@ -226,7 +226,7 @@ def _avg_pool2d(
     window = _pool_window(input, kernel_size, stride, padding, False)
     if window is None or window != _pool_window(input, kernel_size, stride, padding, ceil_mode):
         return None
-    if (any(window.margins) and not count_include_pad) or not ledger.has_values(input):
+    if (any(window.margins) and not count_include_pad) or not ledger.will_have_values(input):
         return None
     count, depth, *sides = input.shape
     weight = input.new_full((depth, 1, *window.size), 1 / math.prod(window.size))

@@ -10,7 +10,7 @@ a gradient of its own, by stock torch, and it stays a wrapper around its values 
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from torch.fx.node import map_aggregate
 
 from torchcorn.kernels.dispatch import channels_last, needs_gradients, saved_tensor_hooks, stock_gradients
 from torchcorn.kernels.live.fusion import run_fused
-from torchcorn.kernels.live.operations import Deferrable
+from torchcorn.kernels.live.operations import AddImages, Deferrable
 
 _Notice = Callable[[Tensor], None]
 
@@ -35,42 +35,44 @@ def autograd_state() -> tuple[bool, bool, Any]:
     return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), saved_tensor_hooks()
 
 
-class Step:
-    """One operation, on a tensor or on the result of an earlier step."""
+class Pending:
+    """One operation, on a tensor or on the result of an earlier one."""
 
-    def __init__(self, source: "Tensor | Step", operation: Deferrable, on_displaced: _Notice | None) -> None:
+    def __init__(self, source: "Tensor | Pending", operation: Deferrable, on_displaced: _Notice | None) -> None:
         """`on_displaced` is for a result that stock torch would lay out in NCHW planes, and is told of that result."""
-        self.source, self.operation, self.state = source, operation, autograd_state()
-        self.on_displaced = on_displaced
+        self.source, self.operation, self.on_displaced = source, operation, on_displaced
+        self.state, self.readers, self.depth = autograd_state(), 0, 1
         self.holder: weakref.ref[Deferred] | None = None
         self.value: Tensor | None = None
-        self.readers = 0
-        if isinstance(source, Step):
-            source.readers += 1
+        if isinstance(source, Pending):
+            source.readers, self.depth = source.readers + 1, source.depth + 1
+        self.term: Pending | None = None
+        if isinstance(operation, AddImages) and isinstance(other := operation.tensors[0], Deferred):
+            # The step is kept and not its tensor, which may yet change in place. It must be computed for itself.
+            self.term, self.operation = other.step, AddImages(())
+            self.term.readers, self.depth = self.term.readers + 2, max(self.depth, self.term.depth + 1)
 
     def held_by(self) -> "Deferred | None":
         return self.holder and self.holder()
 
-    def chain(self, is_start: Callable[["Step"], bool]) -> "tuple[Tensor | Step, list[Deferrable]]":
-        """The nearest tensor or starting step before this one, and the operations that lead from there to here."""
-        source, operations = self.source, [self.operation]
-        while isinstance(source, Step) and not is_start(source):
-            operations.insert(0, source.operation)
+    def since(self, is_start: Callable[["Pending"], bool]) -> tuple[Tensor, list[Deferrable]]:
+        """The nearest tensor or start before this step, computed, and the operations that lead from there to here."""
+        source, steps = self.source, [self]
+        while isinstance(source, Pending) and not is_start(source):
+            steps.append(source)
             source = source.source
-        return source, operations
-
-    def waiting(self) -> tuple[Tensor, list[Deferrable]]:
-        """The last tensor that exists, and the operations since."""
-        source, operations = self.chain(lambda step: step.value is not None)
-        return (source.compute() if isinstance(source, Step) else source), operations
+        images = source.compute() if isinstance(source, Pending) else source
+        for step in steps:
+            if step.term is not None:
+                step.operation = AddImages((step.term.compute(),))
+        return images, [step.operation for step in reversed(steps)]
 
     def compute(self) -> Tensor:
         if self.value is None:
-            source, operations = self.chain(Step._is_wanted)
             with self._state_of_the_call():
-                self.value = run_fused(source.compute() if isinstance(source, Step) else source, operations)
+                self.value = run_fused(*self.since(Pending._is_wanted))
                 self._hand_over(self.value)
-            del self.source, self.operation
+            del self.source, self.operation, self.term
         return self.value
 
     def _is_wanted(self) -> bool:
@@ -89,21 +91,20 @@ class Step:
         if self.on_displaced:
             self.on_displaced(holder)
 
-    @contextlib.contextmanager
-    def _state_of_the_call(self) -> Iterator[None]:
-        if autograd_state() == self.state and not torch.is_autocast_enabled("cpu"):
-            yield
-            return
-        grad, inference, hooks = self.state
-        with contextlib.ExitStack() as stack:
+    def _state_of_the_call(self) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        if autograd_state() != self.state or torch.is_autocast_enabled("cpu"):
+            grad, inference, hooks = self.state
             if hooks != saved_tensor_hooks():
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*hooks or (Tensor.detach, Tensor.detach)))
-            with torch.inference_mode(inference), torch.set_grad_enabled(grad), torch.autocast("cpu", enabled=False):
-                yield
+            stack.enter_context(torch.inference_mode(inference))
+            stack.enter_context(torch.set_grad_enabled(grad))
+            stack.enter_context(torch.autocast("cpu", enabled=False))
+        return stack
 
 
 class Deferred(Tensor):
-    step: Step
+    step: Pending
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -130,38 +131,45 @@ def _values(argument: Any) -> Any:
     return _computed(argument).detach() if isinstance(argument, Deferred) else argument
 
 
-def defer(step: Step, shape: Sequence[int], replacing: Deferred | None = None) -> Deferred | None:
+def defer(step: Pending, shape: Sequence[int], replacing: Deferred | None = None) -> Deferred | None:
     """The stand-in for a step's result. An operation in place is `replacing` its input; None if that cannot be."""
-    images, operations = step.waiting()
-    tensors = [images, *(tensor for operation in operations for tensor in operation.tensors)]
-    if needs_gradients(*tensors):
-        result = _StockGradient.apply(step, shape, operations, *tensors)
+    if replacing is None:
+        result = _stand_in(step, shape)
     else:
-        result = _empty_stand_in(step, shape)
-    if replacing is not None:
-        earlier = replacing.step
+        result, earlier = replacing, replacing.step
         earlier.holder = None
-        try:
-            torch.utils.swap_tensors(replacing, result)
-        except RuntimeError:
-            earlier.holder = weakref.ref(replacing)
-            return None
-        result = replacing
-    step.holder = weakref.ref(result)
+        if step.operation.tensors and torch.is_grad_enabled():
+            try:
+                torch.utils.swap_tensors(replacing, _stand_in(step, shape))
+            except RuntimeError:
+                earlier.holder = weakref.ref(replacing)
+                return None
+        elif replacing.requires_grad:
+            replacing.grad_fn.operations.append(step.operation)  # type: ignore[union-attr]
+    result.step, step.holder = step, weakref.ref(result)
     return result
 
 
-def _empty_stand_in(step: Step, shape: Sequence[int]) -> Deferred:
+def _stand_in(step: Pending, shape: Sequence[int]) -> Deferred:
+    if torch.is_grad_enabled():
+        images, operations = step.since(lambda earlier: earlier.value is not None)
+        tensors = [images, *(tensor for operation in operations for tensor in operation.tensors)]
+        if needs_gradients(*tensors):
+            return _StockGradient.apply(step, shape, operations, *tensors)
+    return _empty_stand_in(step, shape)
+
+
+def _empty_stand_in(step: Pending, shape: Sequence[int]) -> Deferred:
     _, channels, height, width = shape
     strides = (height * width, width, 1) if step.on_displaced else (1, width * channels, channels)
-    result = Tensor._make_wrapper_subclass(Deferred, shape, (channels * height * width, *strides), dtype=torch.float32)
-    result.step = step
-    return result
+    return Tensor._make_wrapper_subclass(Deferred, shape, (channels * height * width, *strides), dtype=torch.float32)
 
 
 class _StockGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, step: Step, shape: Sequence[int], operations: list[Deferrable], *tensors: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, step: Pending, shape: Sequence[int], operations: list[Deferrable], *tensors: Tensor
+    ) -> Tensor:
         ctx.save_for_backward(*tensors)
         ctx.operations = operations
         return _empty_stand_in(step, shape)

@@ -6,11 +6,19 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from torchcorn.kernels.activations import Activation
+from torchcorn.kernels.activation_kinds import Activation
 from torchcorn.kernels.batch_norm import normalise
 from torchcorn.kernels.conv import NO_TAIL, Tail, convolve, convolve_tiles
 from torchcorn.kernels.dispatch import Padding, channels_last, kernels_apply, needs_gradients
-from torchcorn.kernels.live.operations import Activate, AddImages, Convolve, Deferrable, Normalise, Pad, TakeMaxima
+from torchcorn.kernels.live.operations import (
+    Activate,
+    AddImages,
+    Convolve,
+    Deferrable,
+    Normalise,
+    PadImages,
+    TakeMaxima,
+)
 from torchcorn.kernels.pool import window_maxima
 
 Operations = Sequence[Deferrable]
@@ -25,7 +33,7 @@ def run_fused(images: Tensor, operations: Operations) -> Tensor:
 def _run_first(images: Tensor, operations: Operations) -> tuple[Tensor, Operations]:
     """The result of one or more of the leading operations, and the rest."""
     match operations if kernels_apply(images) else None:
-        case [Pad(margins, value), Convolve() | TakeMaxima() as sliding, *rest]:
+        case [PadImages(margins, value), Convolve() | TakeMaxima() as sliding, *rest]:
             window = sliding.window.widened(margins)
             if value == (0 if isinstance(sliding, Convolve) else -math.inf) and window.fits(*images.shape[2:]):
                 return images, [replace(sliding, window=window), *rest]
@@ -47,7 +55,7 @@ def _run_convolution(images: Tensor, conv: Convolve, rest: Operations) -> tuple[
     (weight, bias), relu, pool, tail = conv.tensors, False, None, NO_TAIL
     if conv.by_tiles:
         relu, pool, rest = _relu_and_halving(rest, *conv.window.places(*images.shape[2:]))
-    later = (tensor for operation in rest for tensor in operation.tensors)
+    later = (tensor for operation in rest[:2] for tensor in operation.tensors)
     if not (needs_gradients(images, weight, bias, *later) or (conv.by_tiles and len(weight) % LANES)):
         terms = None
         if rest and isinstance(rest[0], Normalise):

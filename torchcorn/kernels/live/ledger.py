@@ -9,29 +9,36 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchcorn.kernels.dispatch import are_plain
-from torchcorn.kernels.live.deferred import Deferred, Step, autograd_state, defer
+from torchcorn.kernels.live.deferred import Deferred, Pending, autograd_state, defer
 from torchcorn.kernels.live.operations import Convolve, Deferrable
 
-_LONGEST_CHAIN = 6
+# Without gradients, whole networks wait. The module's Python then runs in one go, and is not driven out of the cache by
+# the kernels between its lines, which makes it several times faster.
+_LONGEST_CHAIN = {True: 6, False: 200}  # by whether gradients are on
 
 
 class Ledger:
     def __init__(self, takes_all: bool) -> None:
         self.takes_all = takes_all  # whether a kernel runs even where it is not the faster
         self.work = 0  # multiplications in the convolutions so far
-        self.steps: list[Step] = []
+        self.steps: list[weakref.ref[Pending]] = []
         self.displaced: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
-    def waiting_step(self, tensor: Any) -> Step | None:
+    def waiting_step(self, tensor: Any) -> Pending | None:
         """The step behind a tensor, if a further operation may join it."""
         if type(tensor) is Deferred:
             step = tensor.step
-            if step.value is None and step.state == autograd_state() and len(step.waiting()[1]) < _LONGEST_CHAIN:
+            if step.value is None and step.state == autograd_state() and step.depth < _LONGEST_CHAIN[step.state[0]]:
                 return step
         return None
+
+    def will_have_values(self, images: Tensor) -> bool:
+        """Like `has_values`, but without gradients the images may go on waiting."""
+        return bool(not torch.is_grad_enabled() and self.waiting_step(images)) or self.has_values(images)
 
     def has_values(self, *tensors: Any) -> bool:
         """Compute these if they wait, and tell whether kernels can read them."""
@@ -49,15 +56,14 @@ class Ledger:
             return None
         # A convolution follows its weight's layout too.
         is_planar = self.is_planar(images) and not any(map(_lies_channels_last, _filters(operation)))
-        step = Step(earlier or images, operation, self.note_displaced if is_planar else None)
-        result = defer(step, shape or images.shape, images if in_place else None)  # type: ignore[arg-type]
-        self.steps.append(step)
-        return result
+        step = Pending(earlier or images, operation, self.note_displaced if is_planar else None)
+        self.steps.append(weakref.ref(step))
+        return defer(step, shape or images.shape, images if in_place else None)  # type: ignore[arg-type]
 
     def compute_all(self) -> None:
         steps, self.steps = self.steps, []
-        for step in steps:
-            if step.held_by() is not None:
+        for watch in steps:
+            if (step := watch()) and step.held_by() is not None:
                 step.compute()
 
     def is_planar(self, images: Tensor) -> bool:

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from torchcorn.kernels.activations import Activation
+from torchcorn.kernels.activation_kinds import Activation
 from torchcorn.kernels.batch_norm import Statistics, stock_norm
 from torchcorn.kernels.window import Margins, Window, pad_images
 
 
 @dataclass
-class Pad:
+class PadImages:
     margins: Margins
     value: float
     tensors: tuple[()] = ()
@@ -41,7 +41,7 @@ class Normalise:
 
 @dataclass
 class AddImages:
-    tensors: tuple[Tensor]
+    tensors: tuple[Tensor, ...]
 
     def stock(self, images: Tensor, other: Tensor) -> Tensor:
         return images + other
@@ -65,4 +65,4 @@ class TakeMaxima:
         return self.window.maxima(images)
 
 
-Deferrable = Pad | Convolve | Normalise | AddImages | Activate | TakeMaxima
+Deferrable = PadImages | Convolve | Normalise | AddImages | Activate | TakeMaxima

@@ -32,7 +32,7 @@ _GROUP = 512  # pixels in one running sum, about; a longer one would lose digits
 _Four = tuple[Vector, Vector, Vector, Vector]
 
 
-class Layout(NamedTuple):
+class RingLayout(NamedTuple):
     """One thread's scratch space: the ring, then the weight, its gradient and a running sum, each by taps."""
 
     pixel_stride: int
@@ -42,11 +42,11 @@ class Layout(NamedTuple):
     scratch_size: int
 
 
-def _plan(shape: ConvShape) -> Layout:
+def _plan(shape: ConvShape) -> RingLayout:
     pixel_stride = odd_lines(shape.channels)
     row_stride = (shape.width + 2 * shape.size_x + 3 * shape.stride_x | 1) * pixel_stride
     taps_at, taps_size = shape.size_y * row_stride, shape.size_y * shape.size_x * pixel_stride
-    return Layout(pixel_stride, row_stride, taps_at, taps_size, taps_at + 3 * taps_size)
+    return RingLayout(pixel_stride, row_stride, taps_at, taps_size, taps_at + 3 * taps_size)
 
 
 def forward(shape: ConvShape, images: torch.Tensor, weight: torch.Tensor, finish: Finish, output: torch.Tensor) -> None:
@@ -82,7 +82,7 @@ def backward(
 
 
 @helper
-def _start(shape: ConvShape, layout: Layout, scratch: Floats, weight: Floats) -> None:
+def _start(shape: ConvShape, layout: RingLayout, scratch: Floats, weight: Floats) -> None:
     count = shape.size_y * shape.size_x
     fill(scratch, layout.scratch_size, 0.0)
     transpose(shape.channels, count, weight, count, scratch + layout.taps_at, layout.pixel_stride)
@@ -139,7 +139,7 @@ def _forward(
     first: int,
     last: int,
     shape: ConvShape,
-    layout: Layout,
+    layout: RingLayout,
     all_scratch: Floats,
     images: Floats,
     weight: Floats,
@@ -199,7 +199,7 @@ def _backward(
     first: int,
     last: int,
     shape: ConvShape,
-    layout: Layout,
+    layout: RingLayout,
     all_scratch: Floats,
     images: Floats,
     weight: Floats,

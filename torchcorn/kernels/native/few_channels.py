@@ -34,7 +34,7 @@ from torchcorn.kernels.winograd_matrices import TILE, matrices
 _WIDEST_BLOCK = 66  # columns
 
 
-class Layout(NamedTuple):
+class BandLayout(NamedTuple):
     """One thread's scratch space: the bands, then the sums and the block for `width` columns."""
 
     tile_rows: int
@@ -47,13 +47,13 @@ class Layout(NamedTuple):
     scratch_size: int
 
 
-def _plan(shape: ConvShape) -> Layout:
+def _plan(shape: ConvShape) -> BandLayout:
     points, width = TILE + shape.size_y - 1, min(_WIDEST_BLOCK, shape.columns + shape.columns % 2)
     band_stride = odd_lines((shape.left + shape.width + shape.size_x) * shape.channels)
     sum_stride = odd_lines(width * shape.filters)
     sums_at, block_at = points * band_stride, points * (band_stride + sum_stride)
     size = block_at + TILE * width * shape.filters
-    return Layout(-(-shape.rows // TILE), points, width, band_stride, sum_stride, sums_at, block_at, size)
+    return BandLayout(-(-shape.rows // TILE), points, width, band_stride, sum_stride, sums_at, block_at, size)
 
 
 def forward(
@@ -93,7 +93,7 @@ def _filter_matrix(shape: ConvShape) -> torch.Tensor:
 
 
 @helper
-def _make_bands(shape: ConvShape, layout: Layout, images: Floats, image: int, top: int, bands: Floats) -> None:
+def _make_bands(shape: ConvShape, layout: BandLayout, images: Floats, image: int, top: int, bands: Floats) -> None:
     length = shape.width * shape.channels
     fill(bands, layout.sums_at, 0.0)
     for row in range(max(0, shape.top - top), min(layout.points, shape.height + shape.top - top)):
@@ -109,7 +109,7 @@ def _forward(
     first: int,
     last: int,
     shape: ConvShape,
-    layout: Layout,
+    layout: BandLayout,
     all_scratch: Floats,
     images: Floats,
     filter_points: Floats,
@@ -142,7 +142,7 @@ def _backward(
     first: int,
     last: int,
     shape: ConvShape,
-    layout: Layout,
+    layout: BandLayout,
     all_scratch: Floats,
     images: Floats,
     epilogue: Epilogue,

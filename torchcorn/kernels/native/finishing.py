@@ -5,7 +5,7 @@ y = activation((x + bias - mean) scale + shift + residual)
 
 from typing import NamedTuple
 
-from torchcorn.kernels.activations import Activation
+from torchcorn.kernels.activation_kinds import Activation
 from torchcorn.kernels.native.jit import helper, inlined
 from torchcorn.kernels.native.simd import (
     LANES,

@@ -144,7 +144,11 @@ def _checksum(payload: bytes) -> bytes:
 @functools.cache
 def _source_digest() -> bytes:
     native = Path(__file__).parent
-    sources = [*sorted(native.glob("*.py")), native.parent / "activations.py", native.parent / "winograd_matrices.py"]
+    sources = [
+        *sorted(native.glob("*.py")),
+        native.parent / "activation_kinds.py",
+        native.parent / "winograd_matrices.py",
+    ]
     return hashlib.sha256(b"".join([numba.__version__.encode(), *map(Path.read_bytes, sources)])).digest()
 
 

@@ -41,7 +41,7 @@ _WIDE_GROUP = 32
 _WIDE_BLOCK = 128
 
 
-class Layout(NamedTuple):
+class TileLayout(NamedTuple):
     """How the work is cut up, and where things lie in one thread's scratch space.
 
     `given` holds the points of a chunk's tiles on the side that the pass starts from, and `made` those of one group on
@@ -72,7 +72,7 @@ class Layout(NamedTuple):
     scratch_size: int
 
 
-def _plan(shape: ConvShape, is_backward: bool) -> Layout:
+def _plan(shape: ConvShape, is_backward: bool) -> TileLayout:
     depth, columns = (shape.filters, shape.channels) if is_backward else (shape.channels, shape.filters)
     points, sides = (TILE + shape.size_y - 1) ** 2, (-(-shape.rows // TILE), -(-shape.columns // TILE))
     tiles, threads = shape.images * sides[0] * sides[1], torch.get_num_threads()
@@ -98,7 +98,7 @@ def _plan(shape: ConvShape, is_backward: bool) -> Layout:
     cuts = shares, bands, chunk, group, block, is_narrow
     strides = given_tile, given_point, made_tile, made_point, filter_stride
     places = made_at, patches_at, filters_at, totals_at, taps_at, tile_at, outside_at
-    return Layout(*sides, points, *cuts, *strides, *places, outside_at + odd_lines(shape.channels))
+    return TileLayout(*sides, points, *cuts, *strides, *places, outside_at + odd_lines(shape.channels))
 
 
 def _as_stored(weight: torch.Tensor) -> Weight:
@@ -147,19 +147,19 @@ def backward(
 
 
 @helper
-def _own_columns(layout: Layout, part: int, columns: int) -> tuple[int, int]:
+def _own_columns(layout: TileLayout, part: int, columns: int) -> tuple[int, int]:
     band, groups = part % layout.bands, (columns + layout.group - 1) // layout.group
     first, last = groups * band // layout.bands, groups * (band + 1) // layout.bands
     return first * layout.group, min(last * layout.group, columns)
 
 
 @inlined
-def _given(layout: Layout, scratch: Floats, block_start: int, point: int) -> Floats:
+def _given(layout: TileLayout, scratch: Floats, block_start: int, point: int) -> Floats:
     return scratch + (block_start // layout.block * layout.points + point) * layout.given_point_stride
 
 
 @inlined
-def _tile_block(layout: Layout, scratch: Floats, tile: int, first_filter: int, filters: int) -> Block:
+def _tile_block(layout: TileLayout, scratch: Floats, tile: int, first_filter: int, filters: int) -> Block:
     tile_row, column = divmod(tile, layout.tile_columns)
     image, row = divmod(tile_row, layout.tile_rows)
     return Block(scratch + layout.tile_at, image, row * TILE, column * TILE, TILE, TILE, first_filter, filters)
@@ -181,7 +181,7 @@ def _find_patch(shape: ConvShape, block: Block, images: Floats, outside: Floats,
 @helper
 def _transform_patches(
     shape: ConvShape,
-    layout: Layout,
+    layout: TileLayout,
     scratch: Floats,
     images: Floats,
     tiles: tuple[int, int],
@@ -214,7 +214,7 @@ def _forward(
     _first: int,
     _last: int,
     shape: ConvShape,
-    layout: Layout,
+    layout: TileLayout,
     all_scratch: Floats,
     images: Floats,
     weight: Weight,
@@ -256,7 +256,7 @@ def _forward(
 @helper
 def _transform_gradient(
     shape: ConvShape,
-    layout: Layout,
+    layout: TileLayout,
     scratch: Floats,
     epilogue: Epilogue,
     gradient: Floats,
@@ -279,7 +279,7 @@ def _transform_gradient(
 @helper
 def _add_patches(
     shape: ConvShape,
-    layout: Layout,
+    layout: TileLayout,
     scratch: Floats,
     image_gradient: Floats,
     tiles: tuple[int, int],
@@ -305,7 +305,7 @@ def _backward(
     _first: int,
     _last: int,
     shape: ConvShape,
-    layout: Layout,
+    layout: TileLayout,
     all_scratch: Floats,
     images: Floats,
     weight: Weight,
