@@ -59,7 +59,7 @@ def test_golden_onto_a_recipe(golden, tmp_path, has_graph, caplog):
     overrides = SHRUNK if has_graph else [*SHRUNK, "data.size=18"]
     imported = import_tf(source, tmp_path / "run", "corn-tutorial", overrides=overrides)
     assert_replays_golden(tmp_path / "run", imported, golden)
-    assert "WARNING" not in caplog.text
+    assert not [record for record in caplog.records if record.name.startswith("torchcorn.importing")]
 
 
 def test_the_command_makes_a_run_that_trains_on(cli, golden, tmp_path):
@@ -83,7 +83,7 @@ def test_the_command_makes_a_run_that_trains_on(cli, golden, tmp_path):
         (["--pixel-range", 1, 1], "two different numbers"),
         (["--pixel-range", "nan", 1], "two different numbers"),
         (["--pixel-range", 0, 1, "--classes", "a,b"], "3 outputs, but 2"),
-        (["--pixel-range", 0, 1, "--shape", 32, 32, 3], "dense1.weight needs 512x10"),
+        (["--pixel-range", 0, 1, "--shape", 32, 32, 3], "the graph takes images of 18x18x3"),
         (["--pixel-range", 0, 1, "--output", "nowhere"], "no output of a layer"),
         (["--recipe", "corn-tutorial"], "conv1.weight needs 5x5x3x64"),
         (["--recipe", "mnist-mlp"], "does not fit"),
@@ -95,9 +95,26 @@ def test_it_asks_and_writes_nothing(cli, golden, tmp_path, options, message):
     assert not (tmp_path / "run").exists()
 
 
-def test_a_recipe_that_fits_the_weights_but_not_the_graph_is_pointed_out(golden, tmp_path, caplog):
-    import_tf(golden, tmp_path, "corn-tutorial", overrides=[*SHRUNK, "model.layers.max_pool2.kernel=3"])
-    assert "where the graph has max_pool {'kernel': (2, 2)" in caplog.text
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("model.layers.max_pool2.kernel=3", "max_pool2.kernel needs 3x3, where the graph has 2x2"),
+        ("input.standardise=true", "The recipe does standardise each image, but the graph does not"),
+        ('model.layers.dense2.tf_names=["layer5-fc1/Variable"]', "it gives dense2 the variables layer5-fc1/Variable"),
+    ],
+)
+def test_a_recipe_that_fits_the_weights_but_not_the_graph_is_refused(golden, tmp_path, override, message):
+    with pytest.raises(InputError, match=message):
+        import_tf(golden, tmp_path, "corn-tutorial", overrides=[*SHRUNK, override])
+
+
+def test_a_recipe_does_not_overrule_the_graphs_own_scaling(saved, tmp_path):
+    import_tf(saved / "queue_of_records", tmp_path / "own")
+    recipe = tmp_path / "own" / "recipe.toml"
+    import_tf(saved / "queue_of_records", tmp_path / "same", recipe)
+    assert_same_logits(tmp_path / "same", saved / "queue_of_records")
+    with pytest.raises(InputError, match=r"the graph itself makes -0\.5 and 0\.5 of 0 and 255"):
+        import_tf(saved / "queue_of_records", tmp_path / "other", recipe, overrides=["input.range=[0, 1]"])
 
 
 def test_a_recipe_file_in_the_folder_is_kept(golden, tmp_path):
@@ -157,7 +174,7 @@ def test_a_broken_graph_is_an_error_never_a_traceback(golden, tmp_path):
         ("cell_run_thrice", (0, 1), ["batch_size", "the step"]),
         ("regression", (0, 1), ["batch_size", "the step"]),
         ("queue_of_records", None, ["the step"]),
-        ("queue_standardised", (0, 255), ["input pipeline", "the step"]),
+        ("queue_standardised", None, ["the step"]),
     ],
 )
 def test_recovered_recipes_predict_and_train_as_their_graphs(saved, tmp_path, name, pixel_range, unsaid):
@@ -192,7 +209,7 @@ def test_dropout_behind_a_flag_and_another_optimizer(saved, tmp_path):
     imported = import_tf(saved / "flagged_dropout", tmp_path, pixel_range=(0, 1))
     assert_same_logits(tmp_path, saved / "flagged_dropout")
     assert load_recipe(tmp_path / "recipe.toml").model.layers[2].keep == 0.7
-    assert any("ApplyRMSProp" in gap for gap in imported.unsaid)
+    assert (load_recipe(tmp_path / "recipe.toml").optimizer.type, imported.optimizer_slots) == ("rmsprop", True)
 
 
 def test_what_training_here_would_do_otherwise_is_listed(saved, tmp_path):
@@ -210,22 +227,14 @@ def test_two_trained_networks_need_a_choice(saved, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"),
-    [
-        ("tanh_and_elu", r"Tanh \(Tanh\), nor Elu"),
-        ("residual", r"Add(V2)? \(add_2\)"),
-        ("channels_first_flatten", "Transpose"),
-        ("dilated", "BatchToSpaceND"),
-        ("padded_input", "Pad .* before the first layer"),
-        ("partitioned", "Concat"),
-    ],
+    "name", ["tanh_and_elu", "residual", "channels_first_flatten", "dilated", "padded_input", "partitioned"]
 )
-def test_operations_that_cannot_be_carried_are_named(saved, tmp_path, name, message):
-    with pytest.raises(InputError, match=f"Cannot carry over {message}"):
-        import_tf(saved / name, tmp_path, pixel_range=(0, 1))
+def test_networks_that_are_no_plain_chain(saved, tmp_path, name):
+    import_tf(saved / name, tmp_path, pixel_range=(0, 1))
+    assert_same_logits(tmp_path, saved / name)
 
 
-def test_a_partitioned_variable_maps_onto_a_recipe_by_shape(saved, tmp_path):
+def test_a_partitioned_variable_maps_onto_a_recipe(saved, tmp_path):
     (tmp_path / "bare.toml").write_text(BARE)
     imported = import_tf(saved / "partitioned", tmp_path / "run", tmp_path / "bare.toml")
     assert imported.variables == {"dense1.weight": "matrix", "dense1.bias": "Variable"}

@@ -9,14 +9,16 @@ import msgspec
 from msgspec.structs import replace
 
 from torchcorn.errors import InputError
-from torchcorn.importing.graph_layers import FoundNetwork
-from torchcorn.importing.graph_training import FoundTraining
 from torchcorn.importing.preparation import USUAL_RANGES, Preparation
 from torchcorn.importing.recovery import Head, Recovered, recover_recipe
-from torchcorn.recipe.layer_rules import Learned, kind, pair, reach, spell
+from torchcorn.importing.tracing.graph_layers import FoundNetwork
+from torchcorn.importing.tracing.graph_training import FoundTraining
+from torchcorn.recipe.layer_rules import kind, pair, reach, spell
 from torchcorn.recipe.layers import Filtered, Pool
 from torchcorn.recipe.settings import Recipe
 from torchcorn.recipe.shapes import INPUT, Placed, place_layers, same_padding
+
+Effect = tuple[Placed, dict[str, Any]]  # A layer, and all that decides its output.
 
 # These say how a layer starts, learns or is named, or are already in its shapes.
 _NO_EFFECT = ("name", "inputs", "tf_names", "std", "bias", "l2", "decay", "variance", "units", "channels")
@@ -36,18 +38,12 @@ def same_layers(recipe: Recipe, shape: tuple[int, int, int], recovered: Recovere
     theirs = _effects(place_layers(recovered.recipe, recovered.shape, recovered.outputs))
     for own, other in zip_longest(ours, theirs):
         if own is None or other is None or own[1] != other[1]:
+            raise InputError(f"The recipe does not fit the graph: {_difference(own, other)}. {_WAY_OUT}")
+        named, true = (set(getattr(placed.layer, "tf_names", ())) for placed in (own[0], other[0]))
+        if named - true and named <= {each.name for each in recovered.weights.values()}:
             raise InputError(
-                f"The recipe has {_spell(own, other)} where the graph has {_spell(other, own)}. {_WAY_OUT}"
-            )
-        names = [placed.layer.tf_names if isinstance(placed.layer, Learned) else () for placed in (own[0], other[0])]
-        if (
-            names[0]
-            and set(names[0]) - set(names[1])
-            and set(names[0]) <= {each.name for each in recovered.weights.values()}
-        ):
-            raise InputError(
-                f"The recipe gives {own[0].name} the variables {', '.join(names[0])}, but in the graph it has "
-                f"{', '.join(names[1])}. {_WAY_OUT}"
+                f"The recipe does not fit the graph: it gives {own[0].name} the variables {', '.join(sorted(named))}, "
+                f"and the graph {', '.join(sorted(true))}. {_WAY_OUT}"
             )
     return {other[0].name: own[0].name for own, other in zip(ours, theirs, strict=True)}
 
@@ -55,9 +51,9 @@ def same_layers(recipe: Recipe, shape: tuple[int, int, int], recovered: Recovere
 def fitted_recipe(recipe: Recipe, network: FoundNetwork, head: Head) -> dict[str, Any]:
     """The pixels that must be fed for the graph's own scaling to give the recipe's input.range."""
     low, high = recover_recipe(network, head, FoundTraining(), Preparation((0, 255))).recipe.input.range
-    if (low, high) == (0, 255) and not network.entry.is_bytes:
+    if (low, high) == (0, 255) and not network.inlet.is_bytes:
         return {"pixels": recipe.input.range}
-    for fed in [(0, 255)] if network.entry.is_bytes else USUAL_RANGES:
+    for fed in [(0, 255)] if network.inlet.is_bytes else USUAL_RANGES:
         if _is_near(recipe.input.range, [low + (high - low) * value / 255 for value in fed]):
             return {"pixels": fed}
     raise InputError(
@@ -84,8 +80,8 @@ def _is_near(ours: Sequence[float], theirs: Sequence[float]) -> bool:
     return all(math.isclose(a, b, abs_tol=1e-5 * abs(ours[1] - ours[0])) for a, b in zip(ours, theirs, strict=True))
 
 
-def _effects(plan: tuple[Placed, ...]) -> list[tuple[Placed, dict[str, Any]]]:
-    found: list[tuple[Placed, dict[str, Any]]] = []
+def _effects(plan: tuple[Placed, ...]) -> list[Effect]:
+    found: list[Effect] = []
     position = {INPUT: 0}
     for placed in plan:
         layer, tag = placed.layer, kind(placed.layer)
@@ -123,13 +119,9 @@ def _plain(key: str, value: Any) -> Any:
     )
 
 
-def _spell(own: tuple[Placed, dict[str, Any]] | None, other: tuple[Placed, dict[str, Any]] | None) -> str:
-    if own is None:
-        return "no further layer"
-    placed, settings = own
-    if other is None or other[1]["type"] != settings["type"]:
-        return placed.name
-    keys = [key for key in settings | other[1] if settings.get(key) != other[1].get(key)]
-    return (
-        f"{placed.name} with {', '.join(f'{key} {settings[key]}' if key in settings else f'no {key}' for key in keys)}"
-    )
+def _difference(own: Effect | None, other: Effect | None) -> str:
+    if own is None or other is None or own[1]["type"] != other[1]["type"]:
+        ours, theirs = (each[0].name if each else "no further layer" for each in (own, other))
+        return f"it has {ours} where the graph has {theirs}"
+    key = next(key for key in own[1] | other[1] if own[1].get(key) != other[1].get(key))
+    return f"{own[0].name}.{key} needs {own[1].get(key, 'nothing')}, where the graph has {other[1].get(key, 'none')}"

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from torchcorn.data.samples import batch_size_for
 from torchcorn.errors import InputError, some_of
-from torchcorn.importing.graph_training import FoundTraining
-from torchcorn.importing.lowering.values import Weight
-from torchcorn.importing.statistics import measure_statistics
+from torchcorn.importing.lowering.values import StoredWeight
+from torchcorn.importing.tracing.graph_training import FoundTraining
+from torchcorn.importing.tracing.statistics import measure_statistics
 from torchcorn.model.network import Network
 from torchcorn.model.variables import ENDINGS, Variable, slots_of, variables_of
 from torchcorn.recipe.settings import Recipe
@@ -27,7 +27,7 @@ def network_with(
     recipe: Recipe,
     shape: Sequence[int],
     outputs: int,
-    weights: Mapping[str, Weight],
+    weights: Mapping[str, StoredWeight],
     pixels: Tensor | None,
     changed: Tensors | None = None,
 ) -> Network:
@@ -61,7 +61,7 @@ def network_with(
 
 def carry_state(
     info: RunInfo,
-    weights: Mapping[str, Weight],
+    weights: Mapping[str, StoredWeight],
     tensors: Tensors,
     training: FoundTraining,
     step_in_name: int | None,
@@ -104,7 +104,7 @@ def carry_state(
 
 
 def _companions(
-    role: str, ending: str, weights: Mapping[str, Weight], tensors: Tensors, training: FoundTraining
+    role: str, ending: str, weights: Mapping[str, StoredWeight], tensors: Tensors, training: FoundTraining
 ) -> Tensors:
     """Each weight's average or optimizer slot, by state_dict key, for those that have one."""
     found, by_ending = {}, dict[str, list[str]]()
@@ -129,7 +129,7 @@ def _companions(
 def _optimizer_slots(
     recipe: Recipe,
     variables: Sequence[Variable],
-    weights: Mapping[str, Weight],
+    weights: Mapping[str, StoredWeight],
     tensors: Tensors,
     training: FoundTraining,
 ) -> dict[str, Tensor]:

@@ -16,15 +16,15 @@ from torchcorn.errors import InputError
 from torchcorn.importing.agreement import fitted_recipe, recipe_shape, same_layers
 from torchcorn.importing.carrying import carry_state
 from torchcorn.importing.evidence import Finding
-from torchcorn.importing.graph_layers import FoundNetwork, find_network
-from torchcorn.importing.graph_training import FoundTraining, read_training
-from torchcorn.importing.lowering.entries import OpenShape
-from torchcorn.importing.lowering.values import Weight
+from torchcorn.importing.lowering.inlets import OpenShape
+from torchcorn.importing.lowering.values import StoredWeight
 from torchcorn.importing.matching import match_variables, parameters_in
 from torchcorn.importing.preparation import IMAGENET, Fitting, Image
 from torchcorn.importing.provenance import origin_of
 from torchcorn.importing.recovery import choose_head, recover_recipe
 from torchcorn.importing.settling import resize_for, settle
+from torchcorn.importing.tracing.graph_layers import FoundNetwork, find_network
+from torchcorn.importing.tracing.graph_training import FoundTraining, read_training
 from torchcorn.importing.trial_data import TrialData, open_trial_data
 from torchcorn.model.variables import require_twin
 from torchcorn.recipe.files import RecipeSource, dump_recipe, load_recipe
@@ -83,7 +83,7 @@ class _Mapped:
     recipe: Recipe
     resize: Resize
     outputs: int
-    weights: dict[str, Weight]
+    weights: dict[str, StoredWeight]
     classes: tuple[str, ...]
     gaps: list[str]
     training: FoundTraining = field(default_factory=FoundTraining)
@@ -180,7 +180,7 @@ def _from_graph(model: StoredModel, graph: Graph, request: _Request) -> _Mapped:
     weights = {
         f"{names[key.rpartition('.')[0]]}.{key.rpartition('.')[2]}": each for key, each in recovered.weights.items()
     }
-    resize = resize_for(answers.preparation, network.entry.image)
+    resize = resize_for(answers.preparation, network.inlet.image)
     resize = replace(resize, height=shape[0], width=shape[1], fit=recipe.data.fit)
     origin = origin_of(model, network, head, recovered, answers.preparation, names, 0)
     if shape != recovered.shape:
@@ -206,7 +206,7 @@ def _network_and_data(
             raise
         network = find_network(model, graph, request.start, request.output, shape)
     if request.data is not None and data is None:
-        data = open_trial_data(request.data, own.data, network.entry.image)
+        data = open_trial_data(request.data, own.data, network.inlet.image)
     return network, data
 
 
@@ -260,7 +260,7 @@ def _with_names(mapped: _Mapped, card: ModelCard) -> Recipe:
     return replace(mapped.recipe, model=replace(mapped.recipe.model, layers=tuple(layers)))
 
 
-def _warn_of_unused(model: StoredModel, weights: dict[str, Weight]) -> None:
+def _warn_of_unused(model: StoredModel, weights: dict[str, StoredWeight]) -> None:
     used = {leaf.node.name for weight in weights.values() for leaf in weight.known.leaves()} | {
         each.name for each in weights.values()
     }

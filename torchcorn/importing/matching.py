@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from torchcorn.errors import InputError
-from torchcorn.importing.lowering.values import Known, Weight
+from torchcorn.importing.lowering.values import Numbers, StoredWeight
 from torchcorn.model.variables import ENDINGS, Variable, variables_of
 from torchcorn.recipe.layers import Conv, Dense, Weighted
 from torchcorn.recipe.settings import Recipe
@@ -17,10 +17,12 @@ from torchcorn.tf_files.tensors import Tensors
 _MOST_LISTED = 12
 
 
-def match_variables(recipe: Recipe, shape: Sequence[int], tensors: Tensors) -> tuple[dict[str, Weight], int]:
+def match_variables(recipe: Recipe, shape: Sequence[int], tensors: Tensors) -> tuple[dict[str, StoredWeight], int]:
     """The weights by state_dict key, and the number of outputs."""
     variables, outputs = _named_variables(recipe, shape, tensors)
-    return {each.key: Weight(Known(tensors[each.name], Node(each.name, "Variable"))) for each in variables}, outputs
+    return {
+        each.key: StoredWeight(Numbers(tensors[each.name], Node(each.name, "Variable"))) for each in variables
+    }, outputs
 
 
 def _named_variables(recipe: Recipe, shape: Sequence[int], tensors: Tensors) -> tuple[list[Variable], int]:

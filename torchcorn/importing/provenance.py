@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from torchcorn.importing.graph_layers import FoundNetwork
 from torchcorn.importing.lowering.arranging import own_layout
 from torchcorn.importing.lowering.values import in_order
 from torchcorn.importing.preparation import Preparation
 from torchcorn.importing.recovery import Head, InputStage, Recovered
+from torchcorn.importing.tracing.graph_layers import FoundNetwork
 from torchcorn.runs.origin import Feed, Origin
 from torchcorn.tf_files.nodes import upstream
 from torchcorn.tf_files.stored_model import StoredModel
@@ -26,7 +26,7 @@ def origin_of(
 ) -> Origin:
     """`names` has the run's name for each layer of the recovered recipe."""
     heads = network.choice.heads
-    fed = (network.delivery[0] if network.delivery else network.entry.wire).node
+    fed = (network.delivery[0] if network.delivery else network.inlet.wire).node
     before = set(in_order(network.delivery[1].made)) if network.delivery else set()
     nodes = {
         node for node in upstream(end.wire.node for end in heads) if network.probe.graph.find(node.name)
@@ -51,9 +51,9 @@ def origin_of(
 
 
 def _feed(network: FoundNetwork, recovered: Recovered, preparation: Preparation, names: dict[str, str]) -> Feed:
-    entry = network.entry
-    wire, flow = network.delivery or (entry.wire, entry.flow())
-    first = flow.channels_first if network.delivery and flow.made.kind != "input" else entry.channels_first
+    inlet = network.inlet
+    wire, flow = network.delivery or (inlet.wire, inlet.flow())
+    first = flow.channels_first if network.delivery and flow.made.kind != "input" else inlet.channels_first
     if network.delivery and flow.view is not None and not first:
         first = bool(np.array_equal(own_layout(flow.view, len(flow.shape), True).ravel(), np.arange(flow.view.size)))
     fields: dict[str, Any] = {"tensor": str(wire), "shape": flow.shape, "channels_first": first}
@@ -66,7 +66,7 @@ def _feed(network: FoundNetwork, recovered: Recovered, preparation: Preparation,
     return Feed(
         **fields,
         crop=stage.crop,
-        border=preparation.border(entry.image),
+        border=preparation.border(inlet.image),
         is_bgr=preparation.channel_order == "bgr",
         factor=factor,
         offset=offset,

@@ -10,12 +10,12 @@ import msgspec
 import numpy as np
 
 from torchcorn.errors import InputError, some_of
-from torchcorn.importing.graph_layers import FoundNetwork
-from torchcorn.importing.graph_training import FoundTraining
 from torchcorn.importing.lowering.arranging import make
 from torchcorn.importing.lowering.fusing import FILTERS
-from torchcorn.importing.lowering.values import Made, Weight, in_order, tidy
+from torchcorn.importing.lowering.values import Made, StoredWeight, in_order, tidy
 from torchcorn.importing.preparation import Image, Preparation, Range
+from torchcorn.importing.tracing.graph_layers import FoundNetwork
+from torchcorn.importing.tracing.graph_training import FoundTraining
 from torchcorn.model.variables import STATISTICS
 from torchcorn.recipe.layers import KINDS
 from torchcorn.recipe.settings import Recipe
@@ -50,7 +50,7 @@ class Recovered:
     recipe: Recipe
     shape: Image
     outputs: int
-    weights: dict[str, Weight]  # By state_dict key. A batch norm that must be measured has no statistics here.
+    weights: dict[str, StoredWeight]  # By state_dict key. A batch norm that must be measured has no statistics here.
     names: dict[Made, str] = field(default_factory=dict)
     stages: dict[Made, InputStage] = field(default_factory=dict)  # For the layers that went into [input].
     gaps: tuple[str, ...] = ()
@@ -90,15 +90,15 @@ def _paired(logit: Made) -> Made:
     if logit.kind != "dense":
         return make("pad", logit, logit.node, channels=(1, 0))
 
-    def widened(weight: Weight) -> Weight:
-        return Weight(weight.known, lambda array: np.insert(weight.arrange(array), 0, 0, axis=-1))
+    def widened(weight: StoredWeight) -> StoredWeight:
+        return StoredWeight(weight.known, lambda array: np.insert(weight.arrange(array), 0, 0, axis=-1))
 
     weights = {part: widened(weight) for part, weight in logit.weights.items()}
     return replace(logit, shape=(2,), settings=logit.settings | {"units": 2}, weights=weights, tensor=None)
 
 
 def recover_recipe(network: FoundNetwork, head: Head, training: FoundTraining, preparation: Preparation) -> Recovered:
-    layers, wanted = in_order(head.end), network.entry.image
+    layers, wanted = in_order(head.end), network.inlet.image
     stages = _input_stages(layers, preparation)
     last, stage = list(stages.items())[-1]
     first = preparation.layers(wanted, stage.range[0])
@@ -124,7 +124,7 @@ def recover_recipe(network: FoundNetwork, head: Head, training: FoundTraining, p
     data |= {"fit": preparation.fit} if preparation.fit in ("crop", "pad") else {}
     data |= {"channels": channels} if channels in (1, 3) else {}
     data |= {} if shape == square_shape(math.prod(shape), "uint8") else {"shape": shape}
-    images = (network.delivery[1].images if network.delivery else None) or network.entry.images
+    images = (network.delivery[1].images if network.delivery else None) or network.inlet.images
     batch_size = None if images.is_open or images.count == 1 else images.count
     crop = stage.crop and (stage.crop[0] if stage.crop[0] == stage.crop[1] else stage.crop)
     is_random = any(made.kind == "crop" and made.note for made in stages)
@@ -230,13 +230,13 @@ def _frozen(named: dict[Made, str], training: FoundTraining) -> list[str]:
     return frozen
 
 
-def _is_still(weight: Weight, training: FoundTraining, is_normalisation: bool) -> bool:
+def _is_still(weight: StoredWeight, training: FoundTraining, is_normalisation: bool) -> bool:
     if training.trained is None:
         return is_normalisation and "variable" not in weight.known.marks
     return training.trained.isdisjoint(leaf.node for leaf in weight.known.leaves())
 
 
-def _weight_gaps(weights: dict[str, Weight]) -> list[str]:
+def _weight_gaps(weights: dict[str, StoredWeight]) -> list[str]:
     uses = Counter(weight.source for weight in weights.values() if weight.source.is_variable)
     shared = [node.name for node, count in uses.items() if count > 1]
     computed = [

@@ -11,10 +11,10 @@ from torchcorn.data.samples import batch_size_for
 from torchcorn.errors import InputError, some_of
 from torchcorn.importing.carrying import network_with
 from torchcorn.importing.evidence import Finding, Outputs, evidence_lines, unclear_classes, weigh
-from torchcorn.importing.graph_layers import FoundNetwork
-from torchcorn.importing.graph_training import FoundTraining
 from torchcorn.importing.preparation import IMAGENET, USUAL_RANGES, Image, Preparation
 from torchcorn.importing.recovery import Head, recover_recipe
+from torchcorn.importing.tracing.graph_layers import FoundNetwork
+from torchcorn.importing.tracing.graph_training import FoundTraining
 from torchcorn.importing.trial_data import TrialData
 from torchcorn.kernels.accelerate import accelerate
 from torchcorn.records.layouts.class_names import class_value
@@ -38,12 +38,12 @@ def settle(
     network: FoundNetwork, head: Head, given: dict[str, Any], classes: tuple[str, ...], data: TrialData | None
 ) -> Answers:
     """`given` holds the fields of a Preparation that the user has stated."""
-    entry, size = network.entry, data.shape[:2] if data and data.shape else None
-    choices = _choices(entry.image, size, data is not None and data.shape is None, entry.is_bytes)
-    if given.get("channel_order") == "bgr" and entry.image[2] != 3:
-        raise InputError(f"--channel-order bgr is for three channels, and the graph takes {entry.image[2]}.")
-    if isinstance(given.get("pixels"), str) and entry.image[2] != 3:
-        raise InputError(f"--normalise is for three channels, and the graph takes {entry.image[2]}.")
+    inlet, size = network.inlet, data.shape[:2] if data and data.shape else None
+    choices = _choices(inlet.image, size, data is not None and data.shape is None, inlet.is_bytes)
+    if given.get("channel_order") == "bgr" and inlet.image[2] != 3:
+        raise InputError(f"--channel-order bgr is for three channels, and the graph takes {inlet.image[2]}.")
+    if isinstance(given.get("pixels"), str) and inlet.image[2] != 3:
+        raise InputError(f"--normalise is for three channels, and the graph takes {inlet.image[2]}.")
     if given.get("fit") in ("border", "centre") and given["fit"] not in choices["fit"]:
         than = "smaller" if given["fit"] == "border" else "larger"
         raise InputError(
@@ -63,18 +63,18 @@ def settle(
                 classes = _class_names(data, classes, settled.order, targets, guesses)
             return Answers(settled.preparation, classes, findings, settled.gaps)
         problem = f"On these {len(targets):,} images, no way of feeding the model does clearly better than chance."
-    if "pixels" not in given and not entry.is_bytes:
+    if "pixels" not in given and not inlet.is_bytes:
         shown = "".join(f"\n{line}" for line in evidence_lines(findings))
         raise InputError(
-            f"The graph does not say what range of pixels reached {entry.wire.node}. Give the values of black and "
+            f"The graph does not say what range of pixels reached {inlet.wire.node}. Give the values of black and "
             "white, as in --pixel-range 0 1 for x / 255, --pixel-range -0.5 0.5 for x / 255 - 0.5, or "
             f"--pixel-range 0 255{'.' if data else '; or let labelled images decide, with --data.'} {problem}".strip()
             + shown
         )
     if data:
         gaps.append(f"whether the data bears these options out. {problem}".rstrip("."))
-    if entry.is_bytes and given.get("pixels", (0, 255)) != (0, 255):
-        gaps.append(f"whether the given pixel range is right: {entry.wire.node} gives bytes, from 0 to 255")
+    if inlet.is_bytes and given.get("pixels", (0, 255)) != (0, 255):
+        gaps.append(f"whether the given pixel range is right: {inlet.wire.node} gives bytes, from 0 to 255")
     return Answers(Preparation(**{"pixels": (0, 255), "size": size} | given), classes, findings, tuple(gaps))  # type: ignore[arg-type]
 
 
@@ -117,7 +117,7 @@ def _targets(data: TrialData, head: Head, classes: tuple[str, ...]) -> tuple[np.
 def _outputs(network: FoundNetwork, head: Head, data: TrialData) -> Outputs:
     def outputs(preparation: Preparation, positions: np.ndarray) -> np.ndarray:
         found = recover_recipe(network, head, FoundTraining(), preparation)
-        pixels = data.pixels(resize_for(preparation, network.entry.image))
+        pixels = data.pixels(resize_for(preparation, network.inlet.image))
         module = accelerate(network_with(found.recipe, found.shape, found.outputs, found.weights, pixels[positions]))
         with torch.inference_mode():
             return torch.cat(

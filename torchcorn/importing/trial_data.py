@@ -79,10 +79,10 @@ def _photos(folder: Path, settings: Data, most: int) -> TrialData:
             raise
         chosen = [files[position] for position in evenly_spaced(len(files), most)]
         return TrialData(_loader(chosen), _common_shape(chosen), problem=str(error))
-    entries = [entry for entry in found.entries if entry.split == "test"] or found.entries
+    inlets = [inlet for inlet in found.inlets if inlet.split == "test"] or found.inlets
     numbers = {name: number for number, name in enumerate(found.classes)}
-    labels = np.array([numbers[entry.class_name] for entry in entries])
-    images = [entries[position].image for position in _chosen(labels, most)]
+    labels = np.array([numbers[inlet.class_name] for inlet in inlets])
+    images = [inlets[position].image for position in _chosen(labels, most)]
     shape = found.shape or _common_shape(images)
     return TrialData(_loader(images), shape, labels[_chosen(labels, most)], tuple(found.classes))
 

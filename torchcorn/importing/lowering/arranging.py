@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from torchcorn.importing.lowering.values import CannotCarry, Flow, Held, Made, Weight
+from torchcorn.importing.lowering.values import CannotCarry, Flow, Held, Made, StoredWeight
 from torchcorn.recipe.layer_rules import Misfit, Shape
 from torchcorn.recipe.layers import KINDS
 from torchcorn.tf_files.nodes import Node
@@ -17,7 +17,7 @@ AXES = ("rows", "columns", "channels")
 
 
 def make(
-    kind: str, inputs: Made | list[Made], node: Node, weights: dict[str, Weight] | None = None, **settings: Any
+    kind: str, inputs: Made | list[Made], node: Node, weights: dict[str, StoredWeight] | None = None, **settings: Any
 ) -> Made:
     """A layer, with the shape that the recipe's own rules give it."""
     sources = tuple(inputs) if isinstance(inputs, list) else (inputs,)

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from torchcorn.importing.lowering.arranging import arranged, held, is_permutation, make, own_axis, own_layout, viewed
-from torchcorn.importing.lowering.folding import operation
 from torchcorn.importing.lowering.idioms import Idiom, recognise
+from torchcorn.importing.lowering.numpy_ops import operation
 from torchcorn.importing.lowering.values import (
     CannotCarry,
     Flow,
     Formula,
     Held,
-    Known,
     Made,
+    Numbers,
+    StoredWeight,
     Value,
-    Weight,
     common_images,
     fixed,
     is_uniform,
@@ -43,7 +43,7 @@ _IN_IDIOMS_ONLY = ("Floor", "Greater", "GreaterEqual", "Less", "LessEqual", "Sel
 def formula(node: Node, *operands: Value, op: str | None = None) -> Flow:
     op = op or operation(node)
     flows = [operand for operand in operands if isinstance(operand, Flow)]
-    if any(isinstance(operand, Known) and "drawn" in operand.marks for operand in operands):
+    if any(isinstance(operand, Numbers) and "drawn" in operand.marks for operand in operands):
         return augmentation(node, flows[0]) if op in ("Add", "Mul") else _refuse_random(node)
     for flow in flows:
         if isinstance(flow, Formula) and flow.depth > _DEEPEST and flow.images and not flow.is_pooled:
@@ -143,7 +143,9 @@ def _idiom_layer(idiom: Idiom, end: Formula) -> Held:
     else:
         source = layer_of(start, node, None, idiom.channels_first)
         shape = source.shape if idiom.settings.get("per") == "element" else (-1,)
-        weights = {part: Weight(fixed(known, node), partial(_shaped, shape)) for part, known in idiom.weights.items()}
+        weights = {
+            part: StoredWeight(fixed(known, node), partial(_shaped, shape)) for part, known in idiom.weights.items()
+        }
         result = held(make(idiom.kind, source, node, weights, **idiom.settings), start, None, idiom.channels_first)
     result.made.statistics = idiom.statistics
     if idiom.kind == "dropout" and start.wire and end.wire:
@@ -215,7 +217,7 @@ def _extreme(end: Formula) -> Held:
         return _joined("maximum", flows, end)
     if len(flows) == 2:
         return _negated(_joined("maximum", [_negated(flow, node) for flow in flows], end), node)
-    bound = _uniform(next(operand for operand in end.operands if isinstance(operand, Known)), node)
+    bound = _uniform(next(operand for operand in end.operands if isinstance(operand, Numbers)), node)
     source, side = _spread(flows[0], end), "low" if end.op == "Maximum" else "high"
     is_idle = bound <= -1e30 if side == "low" else bound >= 1e30
     return source if is_idle else each_element("clip", source, node, **{side: bound})
@@ -226,7 +228,7 @@ def _arithmetic(end: Formula) -> Held:
     is_sum = op in ("Add", "Sub")
     if op in ("Sub", "RealDiv") and isinstance(right, Flow):
         right = _negated(right, node) if is_sum else each_element("power", right, node, exponent=-1)
-    elif op in ("Sub", "RealDiv") and isinstance(right, Known):
+    elif op in ("Sub", "RealDiv") and isinstance(right, Numbers):
         right = right.then(np.negative if is_sum else lambda array: 1 / array.astype(np.float64))
     if isinstance(left, Flow) and isinstance(right, Flow):
         return _joined("sum" if is_sum else "product", [left, right], end)
@@ -235,7 +237,7 @@ def _arithmetic(end: Formula) -> Held:
     return _with_constants(_spread(flow, end), fixed(known, node), is_sum, end)
 
 
-def _with_constants(source: Held, known: Known, is_sum: bool, end: Formula) -> Held:
+def _with_constants(source: Held, known: Numbers, is_sum: bool, end: Formula) -> Held:
     """A variable is a weight. So is a frozen graph's vector, once the layers have begun."""
     node, first, rank, array = end.node, end.channels_first, len(end.shape), known.array
     if not np.isfinite(array).all():
@@ -258,7 +260,7 @@ def _with_constants(source: Held, known: Known, is_sum: bool, end: Formula) -> H
         values = own_layout(values, rank, first)
         return np.broadcast_to(values, layer.shape) if per == "element" else values.ravel()
 
-    weights = {"bias" if is_sum else "weight": Weight(known, arrange)}
+    weights = {"bias" if is_sum else "weight": StoredWeight(known, arrange)}
     return held(make("affine", layer, node, weights, per=per, scale=not is_sum, centre=is_sum), end, None, first)
 
 
@@ -339,8 +341,8 @@ def _clip(node: Node, flow: Flow, low: Value, high: Value) -> Flow:
     return formula(node, formula(node, flow, high, op="Minimum"), low, op="Maximum")
 
 
-def _zeros_like(node: Node, flow: Flow) -> Known:
-    return Known(np.broadcast_to(np.float32(node.op == "OnesLike"), flow.shape), node)
+def _zeros_like(node: Node, flow: Flow) -> Numbers:
+    return Numbers(np.broadcast_to(np.float32(node.op == "OnesLike"), flow.shape), node)
 
 
 _LAYERS: dict[str, Callable[[Formula], Held]] = {

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchcorn.importing.lowering.polynomials import (
-    Call,
+    Applied,
     Opaque,
     Polynomial,
     Region,
@@ -19,7 +19,7 @@ from torchcorn.importing.lowering.polynomials import (
     relu6,
     symbol,
 )
-from torchcorn.importing.lowering.values import FED_NUMBER, Flow, Formula, Known, Statistics, tidy
+from torchcorn.importing.lowering.values import FED_NUMBER, BatchMoments, Flow, Formula, Numbers, tidy
 
 _MOST_STARTS = 24
 
@@ -29,9 +29,9 @@ class Idiom:
     kind: str
     start: Flow
     settings: dict[str, Any] = field(default_factory=dict)
-    weights: dict[str, Known] = field(default_factory=dict)
+    weights: dict[str, Numbers] = field(default_factory=dict)
     channels_first: bool | None = None  # None where the layer treats all elements alike.
-    statistics: Statistics | None = None
+    statistics: BatchMoments | None = None
     factor: float = 1.0  # A constant that follows the layer.
     is_fed: bool = False
     is_loose: bool = False  # An earlier start may take in more of it.
@@ -107,7 +107,7 @@ def _normalisation(form: Polynomial, region: Region) -> Idiom | None:
         return None
     x, root, epsilon = region.x, symbol(roots[0]), roots[0].argument.constant
     variance = roots[0].argument - epsilon
-    weights = [factor for factor in form.factors if isinstance(factor, Known)]
+    weights = [factor for factor in form.factors if isinstance(factor, Numbers)]
     scale = next((each for each in weights if form.coefficient(x * symbol(each) / root)), None)
     offset = next((each for each in weights if form.coefficient(symbol(each))), None)
     gain = (symbol(scale) if scale else number(1)) / root
@@ -122,7 +122,7 @@ def _normalisation(form: Polynomial, region: Region) -> Idiom | None:
         return _batch_norm(region, settings, parts, None, None)
     means = centre.calls("Mean")
     axes = means[0].axes if means else ()
-    if not axes or centre != mean(x, axes) or variance != mean(x * x, axes) - centre * centre:
+    if not axes or centre != mean(x, axes) or variance not in _variances(x, axes):
         return None
     if 0 in axes and len(axes) == rank - 1:
         means_at, variances_at = (
@@ -134,16 +134,26 @@ def _normalisation(form: Polynomial, region: Region) -> Idiom | None:
             for wanted in (centre, variance)
         )
         (channel,) = set(range(rank)) - set(axes)
-        return _batch_norm(region, settings, parts, channel, Statistics(means_at, variances_at))
+        return _batch_norm(region, settings, parts, channel, BatchMoments(means_at, variances_at))
     return _layer_norm(region, settings, parts, axes)
 
 
-def _lone(form: Polynomial) -> Known | None:
-    return next((each for each in form.factors if isinstance(each, Known) and form == symbol(each)), None)
+def _variances(x: Polynomial, axes: tuple[int, ...]) -> tuple[Polynomial, Polynomial]:
+    """As it is, and guarded against rounding below zero."""
+    variance = mean(x * x, axes) - mean(x, axes) * mean(x, axes)
+    return variance, larger(variance, 0)
+
+
+def _lone(form: Polynomial) -> Numbers | None:
+    return next((each for each in form.factors if isinstance(each, Numbers) and form == symbol(each)), None)
 
 
 def _batch_norm(
-    region: Region, settings: dict[str, Any], parts: dict[str, Known], axis: int | None, statistics: Statistics | None
+    region: Region,
+    settings: dict[str, Any],
+    parts: dict[str, Numbers],
+    axis: int | None,
+    statistics: BatchMoments | None,
 ) -> Idiom | None:
     shape = region.start.shape
     for channel in (len(shape) - 1, 1) if len(shape) == 4 else (len(shape) - 1,):
@@ -155,7 +165,7 @@ def _batch_norm(
 
 
 def _layer_norm(
-    region: Region, settings: dict[str, Any], parts: dict[str, Known], axes: tuple[int, ...]
+    region: Region, settings: dict[str, Any], parts: dict[str, Numbers], axes: tuple[int, ...]
 ) -> Idiom | None:
     shape = region.start.shape
     last = len(shape) - 1
@@ -172,18 +182,17 @@ def _layer_norm(
 def _standardisation(form: Polynomial, region: Region) -> Idiom | None:
     """tf.image.per_image_standardization, as each version of TensorFlow spells it."""
     start, x = region.start, region.x
-    if not form.calls("sum") or len(start.shape) < 3 or region.marks - {"batch"}:
+    if not form.calls("sum") or len(start.shape) < 3 or region.marks - {"batch"} or region.spans:
         return None
     rank = len(start.shape)
     for axes in {tuple(range(rank - 3, rank)), tuple(range(start.count > 1, rank))}:
         if (start.count > 1 and 0 in axes) or math.prod(start.shape[axis] for axis in axes) != math.prod(start.shape):
             continue
         centre = mean(x, axes)
-        variance = mean(x * x, axes) - centre * centre
         floors = [
             known for known in region.numbers if abs(known.array * math.sqrt(math.prod(start.shape)) - 1).max() < 1e-6
         ]
-        for spread in (variance, larger(variance, 0)):
+        for spread in _variances(x, axes):
             if any(form == (x - centre) / larger(call("Sqrt", spread), region.form(floor)) for floor in floors):
                 return Idiom("standardise", start, channels_first=start.channels_first)
     return None
@@ -199,7 +208,7 @@ def _leaky_relu(form: Polynomial, region: Region) -> Idiom | None:
             return (
                 Idiom("leaky_relu", region.start, {"alpha": tidy(slope, 6)}) if slope else Idiom("relu", region.start)
             )
-        for weight in (factor for factor in form.factors if isinstance(factor, Known)):
+        for weight in (factor for factor in form.factors if isinstance(factor, Numbers)):
             shape, last = region.start.shape, len(region.start.shape) - 1
             whole = tuple(axis for axis, size in enumerate(shape) if size > 1)
             per = {whole: "element", (): "layer", (last,): "channel"}.get(min(region.spans, default=()))
@@ -210,7 +219,7 @@ def _leaky_relu(form: Polynomial, region: Region) -> Idiom | None:
 
 def _activation(form: Polynomial, region: Region) -> Idiom | None:
     x, last = region.x, (len(region.start.shape) - 1,)
-    if region.marks or not any(isinstance(factor, Call) for factor in form.factors):
+    if region.marks or region.spans or not any(isinstance(factor, Applied) for factor in form.factors):
         return None
     cubic = (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)
     forms: dict[Polynomial, tuple[str, dict[str, Any]]] = {

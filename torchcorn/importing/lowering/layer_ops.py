@@ -10,14 +10,14 @@ import numpy as np
 from torchcorn.importing.lowering.arranging import held, is_permutation, make
 from torchcorn.importing.lowering.formula_ops import augmentation, each_element, formula, layer_of, settle
 from torchcorn.importing.lowering.values import (
+    BatchMoments,
     CannotCarry,
     Flow,
     Held,
-    Known,
     Made,
-    Statistics,
+    Numbers,
+    StoredWeight,
     Value,
-    Weight,
     fixed,
     is_uniform,
     tidy,
@@ -74,7 +74,7 @@ def _convolution(node: Node, flow: Flow, kernel: Value) -> Flow:
 
 
 def _filtered(node: Node, flow: Flow, kernel: Value, dilation: Any, margins: Margins | None) -> Held:
-    source, weights = _image(flow, node), {"weight": Weight(fixed(kernel, node))}
+    source, weights = _image(flow, node), {"weight": StoredWeight(fixed(kernel, node))}
     rows, columns, inputs, outputs = kernel.shape
     stride, padding = _window(node.attributes["strides"], node), node.attributes["padding"].lower()
     if margins is not None:
@@ -131,7 +131,7 @@ def _matrix_product(node: Node, flow: Value, matrix: Value) -> Flow:
         cells = replace(
             source, shape=(1, *grid), view=None if source.view is None else source.view.reshape(1, *grid), wire=None
         )
-        weights = {"weight": Weight(known, lambda array: (array.T if is_turned else array)[None, None])}
+        weights = {"weight": StoredWeight(known, lambda array: (array.T if is_turned else array)[None, None])}
         made = make("conv", layer_of(cells, node), node, weights, channels=units, kernel=1, bias=False)
         return replace(held(made, flow), shape=(*flow.shape[:-1], units))
     layer, order = source.made, None
@@ -144,7 +144,7 @@ def _matrix_product(node: Node, flow: Value, matrix: Value) -> Flow:
         array = array.T if is_turned else array
         return array if order is None else array[order]
 
-    return held(make("dense", layer, node, {"weight": Weight(known, arrange)}, units=units, bias=False), flow)
+    return held(make("dense", layer, node, {"weight": StoredWeight(known, arrange)}, units=units, bias=False), flow)
 
 
 def _pool(node: Node, flow: Flow, *window: Value) -> Flow:
@@ -168,7 +168,7 @@ def _fused_batch_norm(node: Node, flow: Flow, scale: Value, offset: Value, mean:
     attributes = node.attributes
     is_training, epsilon = attributes.get("is_training", True), typed(attributes.get("epsilon", 1e-4))
     if not is_training and isinstance(mean, Flow) and not _is_first(node):
-        gain = formula(node, formula(node, variance, Known(np.array(epsilon)), op="Add"), op="Rsqrt")
+        gain = formula(node, formula(node, variance, Numbers(np.array(epsilon)), op="Add"), op="Rsqrt")
         centred = formula(node, formula(node, flow, mean, op="Sub"), gain, op="Mul")
         return formula(node, formula(node, centred, scale, op="Mul"), offset, op="Add")
     parts = {"weight": scale, "bias": offset}
@@ -181,7 +181,7 @@ def _fused_batch_norm(node: Node, flow: Flow, scale: Value, offset: Value, mean:
             attributes.get("momentum", 1 - attributes.get("exponential_avg_factor", 1)), 6
         )
     if is_training:
-        result.made.statistics = Statistics((Wire(node, 1),), (Wire(node, 2),))
+        result.made.statistics = BatchMoments((Wire(node, 1),), (Wire(node, 2),))
     return result
 
 
@@ -192,7 +192,7 @@ def _global_batch_norm(node: Node, flow: Flow, mean: Value, variance: Value, off
 
 
 def _batch_norm(node: Node, flow: Flow, parts: dict[str, Value], epsilon: float, first: bool) -> Held:
-    weights = {part: Weight(fixed(value, node)) for part, value in parts.items()}
+    weights = {part: StoredWeight(fixed(value, node)) for part, value in parts.items()}
     has_variables = any("variable" in weight.known.marks for weight in weights.values())
     for part, neutral in (("weight", 1), ("bias", 0)):
         known = weights[part].known if part in weights else None
@@ -232,9 +232,9 @@ def _resize(node: Node, flow: Flow, size: Value) -> Flow:
 def _dropout(node: Node, flow: Flow) -> Flow:
     """What a Keras file says of its Dropout layers."""
     keep, first = tidy(1 - node.attributes["rate"], 6), flow.channels_first
-    if not node.attributes.get("spatial"):
+    if (per := node.attributes["per"]) == "element":
         return each_element("dropout", flow, node, keep=keep)
-    return held(make("dropout", layer_of(flow, node, None, first), node, keep=keep, per="channel"), flow, None, first)
+    return held(make("dropout", layer_of(flow, node, None, first), node, keep=keep, per=per), flow, None, first)
 
 
 def _training_only(node: Node, flow: Flow) -> Flow:
@@ -243,7 +243,7 @@ def _training_only(node: Node, flow: Flow) -> Flow:
 
 
 def _adjust(node: Node, flow: Flow, amount: Value) -> Flow:
-    if not (isinstance(amount, Known) and "drawn" in amount.marks):
+    if not (isinstance(amount, Numbers) and "drawn" in amount.marks):
         raise CannotCarry(node)
     return augmentation(node, flow)
 

@@ -155,10 +155,10 @@ def _mapped_by_frames(gather: Node) -> Wire:
 
     def copied(wire: Wire) -> Wire:
         node = wire.node
-        if node.op.startswith("TensorArrayRead") and node.inputs[1] == index:
+        if node.op.startswith("TensorArrayRead") and node.inputs[1] == index and node not in copies:
             array = _entered(node.inputs[0]).node
             scatter = next((user for user in array.users if user.op.startswith("TensorArrayScatter")), NOTHING)
-            return _ours("Unbatched", node.name, scatter.inputs[2])
+            copies[node] = _ours("Unbatched", node.name, scatter.inputs[2]).node
         if node.op == "Enter" or wire == index:
             return _entered(wire) if node.op == "Enter" else _ours("LoopCounter", node.name)
         if node not in copies:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 
-from torchcorn.importing.lowering.folding import operation
-from torchcorn.importing.lowering.values import Flow, Formula, Known, Mark, Value, tidy, typed
+from torchcorn.importing.lowering.numpy_ops import operation
+from torchcorn.importing.lowering.values import Flow, Formula, Mark, Numbers, Value, tidy, typed
 
 Monomial = frozenset[tuple[Hashable, int]]  # Each factor with its power.
 _ONE: Monomial = frozenset()
@@ -69,12 +69,12 @@ class Polynomial:
         (monomial,) = product.terms
         return self.terms.get(monomial, 0.0)
 
-    def calls(self, name: str) -> list["Call"]:
-        return [factor for factor in self.factors if isinstance(factor, Call) and factor.name == name]
+    def calls(self, name: str) -> list["Applied"]:
+        return [factor for factor in self.factors if isinstance(factor, Applied) and factor.name == name]
 
 
 @dataclass(frozen=True)
-class Call:
+class Applied:
     name: str
     argument: Polynomial
     axes: tuple[int, ...] = ()
@@ -89,7 +89,7 @@ def number(value: float) -> Polynomial:
 
 
 def call(name: str, argument: Polynomial, axes: tuple[int, ...] = ()) -> Polynomial:
-    return symbol(Call(name, argument, axes))
+    return symbol(Applied(name, argument, axes))
 
 
 def absolute(value: Polynomial) -> Polynomial:
@@ -123,7 +123,9 @@ def mean(value: Polynomial, axes: tuple[int, ...]) -> Polynomial:
 
 
 def _is_constant_over(factor: Hashable, axes: tuple[int, ...]) -> bool:
-    return isinstance(factor, Call) and factor.name == "Mean" and factor.axes == axes
+    if isinstance(factor, Numbers):  # Old versions shift by the moving mean. `Region.spans` shows if it is by channel.
+        return 0 in axes
+    return isinstance(factor, Applied) and factor.name == "Mean" and factor.axes == axes
 
 
 def _lifted(value: Polynomial | float) -> Polynomial:
@@ -178,7 +180,7 @@ class Region:
 
     start: Flow
     forms: dict[Value, Polynomial] = field(default_factory=dict)
-    numbers: list[Known] = field(default_factory=list)
+    numbers: list[Numbers] = field(default_factory=list)
     # The axes along which each weight or statistic varies, where it meets the whole tensor.
     spans: set[tuple[int, ...]] = field(default_factory=set)
 
@@ -194,7 +196,7 @@ class Region:
         if value not in self.forms:
             if value is self.start:
                 self.forms[value] = self.x
-            elif isinstance(value, Known):
+            elif isinstance(value, Numbers):
                 self.forms[value] = self._of_known(value)
             elif isinstance(value, Formula):
                 self.forms[value] = self._of_formula(value)
@@ -202,7 +204,7 @@ class Region:
                 raise Opaque
         return self.forms[value]
 
-    def _of_known(self, known: Known) -> Polynomial:
+    def _of_known(self, known: Numbers) -> Polynomial:
         array, op = known.array, operation(known.node)
         is_filled = array.size > 0 and not any(array.strides) and not known.marks - {"batch"} and array.size > 1
         if array.ndim == 0 or is_filled or known.node.op == "ZerosLike":
@@ -224,7 +226,7 @@ class Region:
         rank = len(self.start.shape)
         if formula.shape == self.start.shape and not formula.is_pooled:
             for operand in formula.operands:
-                if (isinstance(operand, Known) or operand.is_pooled) and self.form(operand).factors:
+                if (isinstance(operand, Numbers) or operand.is_pooled) and self.form(operand).factors:
                     shape = (1,) * (rank - len(operand.shape)) + operand.shape
                     self.spans.add(tuple(axis for axis, size in enumerate(shape) if size > 1))
         elif any(_sizes(operand) not in ((), _sizes(formula)) for operand in formula.operands):
@@ -235,7 +237,7 @@ class Region:
         source = formula.operands[0]
         is_leading = formula.axes == tuple(range(len(formula.axes)))
         is_lined_up = formula.is_pooled or is_leading or len(formula.shape) == len(source.shape)
-        if source.shape != self.start.shape or isinstance(source, Known) or source.is_pooled or not is_lined_up:
+        if source.shape != self.start.shape or isinstance(source, Numbers) or source.is_pooled or not is_lined_up:
             raise Opaque
         if formula.op == "Max":
             return call("Max", self.form(source), formula.axes)

@@ -29,13 +29,13 @@ class CannotCarry(InputError):
 
 
 @dataclass(eq=False)
-class Known:
+class Numbers:
     """Numbers that do not depend on the image, and how they were computed."""
 
     array: np.ndarray
     node: Node = NOTHING
     marks: frozenset[Mark] = frozenset()
-    operands: tuple["Known", ...] = ()
+    operands: tuple["Numbers", ...] = ()
     compute: Callable[..., np.ndarray] | None = None
     other: np.ndarray | None = None  # Of a shape: what it would be for OTHER_BATCH images.
 
@@ -43,18 +43,18 @@ class Known:
     def shape(self) -> Shape:
         return self.array.shape
 
-    def recomputed(self, leaves: Mapping["Known", np.ndarray]) -> np.ndarray:
+    def recomputed(self, leaves: Mapping["Numbers", np.ndarray]) -> np.ndarray:
         """With other values for some of the numbers that it starts from."""
         done = dict(leaves)
 
-        def value(known: Known) -> np.ndarray:
+        def value(known: Numbers) -> np.ndarray:
             if known not in done:
                 done[known] = known.compute(*map(value, known.operands)) if known.compute else known.array
             return done[known]
 
         return value(self)
 
-    def leaves(self) -> Iterator["Known"]:
+    def leaves(self) -> Iterator["Numbers"]:
         pending, seen = [self], {self}
         while pending:
             known = pending.pop()
@@ -68,22 +68,22 @@ class Known:
             return self.array
         return self.recomputed({leaf: leaf.other for leaf in self.leaves() if leaf.other is not None})
 
-    def stored(self) -> "Known | None":
+    def stored(self) -> "Numbers | None":
         """The variable or constant that this only rearranges."""
         known = self
         while known.operands and known.node.op in _REARRANGEMENTS:
             known = known.operands[0]
         return None if known.operands else known
 
-    def then(self, compute: Callable[[np.ndarray], np.ndarray]) -> "Known":
-        return Known(compute(self.array), Node(self.node.name, "computed"), self.marks, (self,), compute)
+    def then(self, compute: Callable[[np.ndarray], np.ndarray]) -> "Numbers":
+        return Numbers(compute(self.array), Node(self.node.name, "computed"), self.marks, (self,), compute)
 
 
 @dataclass(frozen=True)
-class Weight:
+class StoredWeight:
     """One of a layer's variables. `arrange` only moves numbers, so it also serves for averages and optimizer slots."""
 
-    known: Known
+    known: Numbers
     arrange: Callable[[np.ndarray], np.ndarray] = np.asarray
 
     @property
@@ -109,7 +109,7 @@ class Weight:
         return self.arrange(self.known.recomputed({stored: companion}))
 
 
-class Statistics(NamedTuple):
+class BatchMoments(NamedTuple):
     """The tensors that hold a batch's own mean and variance."""
 
     means: tuple[Wire, ...]
@@ -125,10 +125,10 @@ class Made:
     shape: Shape
     node: Node
     settings: dict[str, Any] = field(default_factory=dict)
-    weights: dict[str, Weight] = field(default_factory=dict)
+    weights: dict[str, StoredWeight] = field(default_factory=dict)
     tensor: tuple[Wire, bool] | None = None  # The graph's tensor that it equals, and whether that has channels first.
-    statistics: Statistics | None = None  # Of a batch norm that the graph runs in training mode.
-    trained_on: Statistics | None = None  # Of one that a switch puts into training mode.
+    statistics: BatchMoments | None = None  # Of a batch norm that the graph runs in training mode.
+    trained_on: BatchMoments | None = None  # Of one that a switch puts into training mode.
     bypass: tuple[Wire, Wire] | None = None  # Of a dropout: its output and its input.
     note: str = ""  # How training here differs.
 
@@ -196,7 +196,7 @@ class Formula(Flow):
     settled: Held | None = None
 
 
-Value = Known | Flow
+Value = Numbers | Flow
 
 
 def typed(value: Any) -> float:
@@ -208,9 +208,9 @@ def tidy(value: float, digits: int = 7) -> float:
     return float(f"{value:.{digits}g}")
 
 
-def fixed(value: Value, node: Node) -> Known:
+def fixed(value: Value, node: Node) -> Numbers:
     """An operand that must be the same numbers whenever the model runs."""
-    if not isinstance(value, Known):
+    if not isinstance(value, Numbers):
         raise CannotCarry(node, "it takes numbers from the image where torchcorn needs constants or weights")
     if "fed" in value.marks:
         fed = next(leaf.node.name for leaf in value.leaves() if "fed" in leaf.marks)

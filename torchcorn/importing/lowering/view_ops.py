@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from torchcorn.importing.lowering.arranging import held, make, own_axis, viewed
-from torchcorn.importing.lowering.folding import REARRANGING, operation
 from torchcorn.importing.lowering.formula_ops import layer_of, settle
+from torchcorn.importing.lowering.numpy_ops import REARRANGING, operation
 from torchcorn.importing.lowering.values import (
     OTHER_BATCH,
     CannotCarry,
@@ -17,7 +17,7 @@ from torchcorn.importing.lowering.values import (
     Formula,
     Held,
     Images,
-    Known,
+    Numbers,
     Value,
     common_images,
     fixed,
@@ -29,16 +29,16 @@ from torchcorn.tf_files.nodes import Node
 _MIXES = "it mixes the images of a batch"
 
 
-def shape_of(node: Node, flow: Flow) -> Known:
+def shape_of(node: Node, flow: Flow) -> Numbers:
     shape = flow.shape if flow.is_pooled else flow.full_shape()
     if flow.is_pooled or not (flow.images and flow.images.is_open):
-        return Known(np.array(shape, np.int64), node)
-    return Known(np.array(shape, np.int64), node, frozenset(["batch"]), other=np.array(flow.full_shape(OTHER_BATCH)))
+        return Numbers(np.array(shape, np.int64), node)
+    return Numbers(np.array(shape, np.int64), node, frozenset(["batch"]), other=np.array(flow.full_shape(OTHER_BATCH)))
 
 
-def _known(value: Value, node: Node) -> Known:
+def _known(value: Value, node: Node) -> Numbers:
     """An operand that may follow the size of the batch."""
-    return value if isinstance(value, Known) and value.marks <= {"batch"} else fixed(value, node)
+    return value if isinstance(value, Numbers) and value.marks <= {"batch"} else fixed(value, node)
 
 
 def _lazily(node: Node, flow: Flow, shape: tuple[int, ...]) -> Flow:
@@ -113,13 +113,15 @@ def _rearrange(node: Node, port: int, *operands: Value) -> Flow:
 
 
 def _slice(node: Node, port: int, flow: Value, begin: Value, size: Value) -> Flow:
-    if not (isinstance(begin, Known) and "drawn" in begin.marks and isinstance(flow, Flow) and isinstance(size, Known)):
+    if not (
+        isinstance(begin, Numbers) and "drawn" in begin.marks and isinstance(flow, Flow) and isinstance(size, Numbers)
+    ):
         return _rearrange(node, port, flow, begin, size)
     if flow.is_learned:
         raise CannotCarry(node, "it is random, and is no dropout")
     full = np.array(flow.full_shape())
     sizes = np.where(size.array < 0, full, size.array)
-    centred = _rearrange(node, port, flow, Known((full - sizes) // 2), Known(sizes))
+    centred = _rearrange(node, port, flow, Numbers((full - sizes) // 2), Numbers(sizes))
     assert isinstance(centred, Held)
     made = layer_of(centred, node, None, flow.channels_first)
     if made.kind != "crop" or made.node is not node:
@@ -144,7 +146,7 @@ def _concat(node: Node, parts: tuple[Value, ...], axis_given: Value) -> Flow:
 
 
 def _pack(node: Node, *parts: Value) -> Flow:
-    axis = Known(np.array(node.attributes.get("axis", 0)))
+    axis = Numbers(np.array(node.attributes.get("axis", 0)))
     expansion = Node(node.name, "ExpandDims")
     return _concat(node, tuple(_rearrange(expansion, 0, part, axis) for part in parts), axis)
 
@@ -178,5 +180,5 @@ VIEW_OPS: dict[str, Callable[..., Value]] = {
     "MirrorPad": _pad,
     "Shape": shape_of,
     "Size": lambda node, flow: shape_of(node, flow).then(lambda shape: np.asarray(shape.prod())),
-    "Rank": lambda node, flow: Known(np.array(len(flow.shape)), node),
+    "Rank": lambda node, flow: Numbers(np.array(len(flow.shape)), node),
 }

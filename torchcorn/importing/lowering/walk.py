@@ -7,10 +7,10 @@ import numpy as np
 
 from torchcorn.errors import InputError
 from torchcorn.importing.lowering.arranging import viewed
-from torchcorn.importing.lowering.entries import PLACEHOLDERS, Entry, entry_at, is_source, look_for_shape
-from torchcorn.importing.lowering.folding import FOLDS, fold, operation
 from torchcorn.importing.lowering.formula_ops import FORMULA_OPS, label, settle
+from torchcorn.importing.lowering.inlets import PLACEHOLDERS, Inlet, inlet_at, is_source, look_for_shape
 from torchcorn.importing.lowering.layer_ops import LAYER_OPS
+from torchcorn.importing.lowering.numpy_ops import FOLDS, fold, operation
 from torchcorn.importing.lowering.pipelines import behind, is_delivery
 from torchcorn.importing.lowering.values import (
     FED_NUMBER,
@@ -21,8 +21,8 @@ from torchcorn.importing.lowering.values import (
     Formula,
     Held,
     Images,
-    Known,
     Made,
+    Numbers,
     Value,
     fixed,
     whole_numbers,
@@ -64,7 +64,7 @@ class Walk:
     shown_shape: Shape | None = None
     values: dict[Wire, Value | None] = field(default_factory=dict)
     switches: dict[Wire, bool] = field(default_factory=dict)
-    entries: list[Entry] = field(default_factory=list)
+    inlets: list[Inlet] = field(default_factory=list)
     deliveries: list[tuple[Wire, Held]] = field(default_factory=list)  # Where pipelines hand the image over.
     notes: list[str] = field(default_factory=list)
     _behind: dict[Wire, Wire | None] = field(default_factory=dict)
@@ -153,11 +153,11 @@ class Walk:
     def _test(self, wire: Wire, user: Node) -> bool | None:
         if (test := self._need(wire)) is None:
             return None
-        if isinstance(test, Known) and "drawn" in test.marks:
+        if isinstance(test, Numbers) and "drawn" in test.marks:
             note = f"the augmentation that {wire.node} chooses at random: add its like under [augment]"
             self.notes += [note] * (note not in self.notes)
             return bool(test.array)
-        if not isinstance(test, Known):
+        if not isinstance(test, Numbers):
             raise CannotCarry(user, "it takes another path for some images than for others")
         if wire.node.op == "Const" and wire not in self.switches:  # A graph's own `is_training = tf.constant(...)`.
             self.switches[wire] = bool(test.array) != self.is_flipped
@@ -169,7 +169,7 @@ class Walk:
             return None if self._is_dead(wire) else self._need(node.inputs[0])
         if op == "Select":
             test = self._need(node.inputs[0])
-            if not isinstance(test, Known) or test.array.ndim:
+            if not isinstance(test, Numbers) or test.array.ndim:
                 return NotImplemented
             taken = self._need(node.inputs[1 if fixed(test, node).array else 2])
             return taken if taken is None or taken.shape or not (node.shape() or ()) else NotImplemented
@@ -186,14 +186,14 @@ class Walk:
         if node.op == "Const":
             if node.attributes.get("value") is None:
                 raise CannotCarry(node, f"its values are of the type {dtype}")
-            return Known(node.attributes["value"], node)
+            return Numbers(node.attributes["value"], node)
         is_scalar = node.shape() in (None, (), (1,))
         if node.op == "PlaceholderWithDefault":
             default = self._need(node.inputs[0])
-            if not isinstance(default, Known) or default.array.size != 1:
+            if not isinstance(default, Numbers) or default.array.size != 1:
                 return default
             if dtype != "bool":
-                return Known(default.array, node)
+                return Numbers(default.array, node)
             return self._switch(wire, bool(default.array), dtype)
         is_counted = is_scalar and node.op in PLACEHOLDERS and dtype in ("uint8", "int32", "int64")
         is_tested = any(
@@ -202,19 +202,21 @@ class Walk:
         if (is_scalar and dtype == "bool") or (is_counted and is_tested):
             return self._switch(wire, False, dtype)
         if is_counted:  # Only the size of the batch is of no consequence, so any other use is refused.
-            return Known(np.array(OPEN_BATCH), node, frozenset(["batch"]), other=np.array(OTHER_BATCH))
+            return Numbers(np.array(OPEN_BATCH), node, frozenset(["batch"]), other=np.array(OTHER_BATCH))
         if node.op in PLACEHOLDERS:
-            return Known(np.array(FED_NUMBER, np.float32), node, frozenset(["fed"])) if is_scalar else self._image(wire)
+            return (
+                Numbers(np.array(FED_NUMBER, np.float32), node, frozenset(["fed"])) if is_scalar else self._image(wire)
+            )
         if (array := self.tensors.get(node.name)) is None:
             raise InputError(f"The graph uses the variable {node.name}, but the checkpoint does not hold it.")
-        return Known(array, node, frozenset(["variable"] if array.dtype.kind == "f" else []))
+        return Numbers(array, node, frozenset(["variable"] if array.dtype.kind == "f" else []))
 
-    def _switch(self, wire: Wire, default: bool, dtype: str) -> Known:
-        return Known(np.array(self.switches.setdefault(wire, default != self.is_flipped), dtype), wire.node)
+    def _switch(self, wire: Wire, default: bool, dtype: str) -> Numbers:
+        return Numbers(np.array(self.switches.setdefault(wire, default != self.is_flipped), dtype), wire.node)
 
     def _image(self, wire: Wire) -> Held:
-        self.entries.append(entry_at(wire, self.given_shape, self.shown_shape))
-        return self.entries[-1].flow()
+        self.inlets.append(inlet_at(wire, self.given_shape, self.shown_shape))
+        return self.inlets[-1].flow()
 
     def _delivered(self, wire: Wire, earlier: Wire) -> Value | None:
         value = self._need(earlier)
@@ -225,8 +227,8 @@ class Walk:
         return value
 
     def _look_for_shape(self, wire: Wire, operands: list[Value]) -> None:
-        if self.entries and self.entries[-1].wanted is not None and operands:
-            look_for_shape(self.entries[-1], wire, operands, self.given_shape is not None)
+        if self.inlets and self.inlets[-1].wanted is not None and operands:
+            look_for_shape(self.inlets[-1], wire, operands, self.given_shape is not None)
 
     def _apply(self, wire: Wire, op: str, operands: list[Value]) -> Value:
         node = wire.node
@@ -234,7 +236,7 @@ class Walk:
             return operands[0]
         if op in _DRAWS:
             return _draw(wire, operands)
-        if all(isinstance(operand, Known) for operand in operands) and not op.endswith("atched"):
+        if all(isinstance(operand, Numbers) for operand in operands) and not op.endswith("atched"):
             return fold(node, wire.port, operands)  # type: ignore[arg-type]
         if op.endswith("atched"):
             return _rebatched(node, *operands)
@@ -253,14 +255,14 @@ def is_known_operation(op: str) -> bool:
 def _draw(wire: Wire, operands: list[Value]) -> Value:
     """Noise for a dropout; or else an augmentation's draw, for which its middle stands in."""
     node, drawn = wire.node, frozenset(["drawn"])
-    assert isinstance(operands[0], Known)
+    assert isinstance(operands[0], Numbers)
     sizes = operands[0].array.tolist()
     if node.op.startswith("SampleDistortedBoundingBox"):
-        return Known(np.array([[0, 0, 0], [*sizes[:2], -1], [[[0, 0, 1, 1]]]][wire.port]), node, drawn)  # type: ignore[arg-type]
+        return Numbers(np.array([[0, 0, 0], [*sizes[:2], -1], [[[0, 0, 1, 1]]]][wire.port]), node, drawn)  # type: ignore[arg-type]
     if operation(node) == "RandomUniformInt":
-        return Known(np.broadcast_to(fixed(operands[-2], node).array, sizes), node, drawn)  # type: ignore[arg-type]
+        return Numbers(np.broadcast_to(fixed(operands[-2], node).array, sizes), node, drawn)  # type: ignore[arg-type]
     if len(sizes) <= 1:
-        return Known(np.broadcast_to(np.float32(0.5), sizes), node, drawn)  # type: ignore[arg-type]
+        return Numbers(np.broadcast_to(np.float32(0.5), sizes), node, drawn)  # type: ignore[arg-type]
     return Formula(node=node, op="RandomUniform", operands=(), shape=(1, *sizes[1:]), images=None)
 
 
@@ -275,12 +277,12 @@ def _rebatched(node: Node, flow: Value, size: Value | None = None) -> Value:
     if flow.count != 1:
         raise CannotCarry(node, "it makes a batch of batches")
     if node.op == "Batched":
-        is_stated = isinstance(size, Known) and not size.marks and size.node.op == "Const"
+        is_stated = isinstance(size, Numbers) and not size.marks and size.node.op == "Const"
         images = Images(name, whole_numbers(size, node)[0]) if size and is_stated else Images(name, OPEN_BATCH, True)
     elif isinstance(size, Flow) and size.images:
         images = size.images
     else:
-        assert isinstance(size, Known)
+        assert isinstance(size, Numbers)
         images = Images(name, size.array.size, size.array.size != size.for_other_batch().size)
     return replace(viewed(source, source.positions()[None]), images=images)
 
@@ -289,7 +291,7 @@ def _alike(node: Node, values: list[Value]) -> Value:
     """Several threads or datasets feed one queue or iterator. Apart from augmentation, they must do the same."""
 
     def steps(made: Made) -> object:
-        settings = {key: value for key, value in made.settings.items() if key != "entry"}
+        settings = {key: value for key, value in made.settings.items() if key != "inlet"}
         weights = [weight.array.tobytes() for weight in made.weights.values()]
         return made.kind, made.shape, settings, weights, [*map(steps, made.inputs)]
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from torchcorn.errors import InputError
-from torchcorn.importing.lowering.folding import operation
 from torchcorn.importing.lowering.formula_ops import settle
 from torchcorn.importing.lowering.layer_ops import RESIZES
+from torchcorn.importing.lowering.numpy_ops import operation
 from torchcorn.importing.lowering.pipelines import delivered_shape, is_delivery
-from torchcorn.importing.lowering.values import OPEN_BATCH, Flow, Held, Images, Known, Made, Value, in_order
+from torchcorn.importing.lowering.values import OPEN_BATCH, Flow, Held, Images, Made, Numbers, Value, in_order
 from torchcorn.recipe.layer_rules import Misfit, Shape, pair, spell
 from torchcorn.recipe.layers import KINDS, Filtered, Pool
 from torchcorn.records.layouts.raw import square_shape
@@ -32,15 +32,19 @@ class OpenShape(InputError):
         super().__init__(f"The graph does not say how large its images are. Give --shape HEIGHT WIDTH CHANNELS.{hint}")
 
 
+class OtherShape(InputError):
+    """The given shape is not the one that the graph states."""
+
+
 class ShapeFound(Exception):
-    """An operation has shown what the entry left open, so the graph must be followed again."""
+    """An operation has shown what the inlet left open, so the graph must be followed again."""
 
     def __init__(self, sizes: Shape, is_guess: bool = False) -> None:
         self.sizes, self.is_guess = sizes, is_guess
 
 
 @dataclass(frozen=True)
-class Entry:
+class Inlet:
     wire: Wire
     image: tuple[int, int, int]
     tensor: Shape  # As TensorFlow has one image there, with a batch axis where it has one.
@@ -50,7 +54,7 @@ class Entry:
     wanted: Shape | None  # What is known of the image's axes, while some are still open.
 
     def flow(self) -> Held:
-        made = Made("input", (), self.image, self.wire.node, {"is_bytes": self.is_bytes, "entry": self})
+        made = Made("input", (), self.image, self.wire.node, {"is_bytes": self.is_bytes, "inlet": self})
         view = (
             np.arange(math.prod(self.image), dtype=np.int32).reshape(self.image).transpose(2, 0, 1)
             if self.channels_first
@@ -99,7 +103,7 @@ def _decoders(node: Node) -> list[Node]:
     )
 
 
-def entry_at(wire: Wire, given: Shape | None, shown: Shape | None) -> Entry:
+def inlet_at(wire: Wire, given: Shape | None, shown: Shape | None) -> Inlet:
     """`given` is the user's shape. `shown` is what later operations have said of the image's axes."""
     sizes, batch = _stated(wire)
     name, is_flat = wire.node.name, len(sizes or shown or ()) == 1
@@ -118,14 +122,14 @@ def entry_at(wire: Wire, given: Shape | None, shown: Shape | None) -> Entry:
     fixed = stated if shown is None or (is_flat and given and math.prod(stated) != math.prod(given)) else ()
     if given and any(size not in (-1, theirs) for size, theirs in zip(fixed, given, strict=False)):
         takes = spell(stated).replace("-1", "any")
-        raise InputError(f"The shape is {spell(given)}, but the graph takes images of {takes}.")
+        raise OtherShape(f"The shape is {spell(given)}, but the graph takes images of {takes}.")
     trial = (1, count, 1) if count > 0 else (_TRIAL_SIDE, _TRIAL_SIDE, 3)
     height, width, channels = given or [size if size > 0 else other for size, other in zip(stated, trial, strict=True)]
     if not 0 < height * width * channels <= _MAX_VALUES:
         raise InputError(f"The graph's images are {height}x{width}x{channels}; the limit is {_MAX_VALUES:,} values.")
     own: Shape = (channels, height, width) if first else (height, width, channels)
     own = (math.prod(own),) if is_flat else own[:2] if len(sizes) == 2 else own
-    return Entry(
+    return Inlet(
         wire=wire.node.attributes.get("stands_for", wire),
         image=(height, width, channels),
         tensor=(1, *own) if batch else own,
@@ -137,7 +141,7 @@ def entry_at(wire: Wire, given: Shape | None, shown: Shape | None) -> Entry:
 
 
 def _stated(wire: Wire) -> tuple[Shape, int]:
-    """One image's sizes as far as the entry states them, and the batch's: -1 if open, and 0 for no such axis."""
+    """One image's sizes as far as the inlet states them, and the batch's: -1 if open, and 0 for no such axis."""
     node, shape = wire.node, delivered_shape(wire)
     if decoders := _decoders(node):
         channels = max(each.attributes.get("channels", 0) for each in decoders) or -1
@@ -170,12 +174,12 @@ def _is_bytes(node: Node) -> bool:
     return node.attributes.get("out_type" if node.op == "DecodeRaw" else "dtype") == "uint8"
 
 
-def look_for_shape(entry: Entry, wire: Wire, operands: Sequence[Value], has_given: bool) -> None:
+def look_for_shape(inlet: Inlet, wire: Wire, operands: Sequence[Value], has_given: bool) -> None:
     """While the image's size is open, the first operation that states it settles it."""
-    node, flow, wanted = wire.node, operands[0], entry.wanted
+    node, flow, wanted = wire.node, operands[0], inlet.wanted
     if not isinstance(flow, Flow) or wanted is None:
         return
-    other = operands[1].array if len(operands) > 1 and isinstance(operands[1], Known) else None
+    other = operands[1].array if len(operands) > 1 and isinstance(operands[1], Numbers) else None
     op, has_batch = operation(node), len(flow.shape) in (2, 4) or flow.count > 1
     sizes: Shape = ()
     if other is None:
@@ -189,9 +193,9 @@ def look_for_shape(entry: Entry, wire: Wire, operands: Sequence[Value], has_give
     elif op == "MatMul":
         sizes, has_batch = (other.shape[bool(node.attributes.get("transpose_b"))],), False
     elif op in _CONVOLUTIONS:
-        is_first = node.attributes.get("data_format") == "NCHW" and flow.shape == entry.tensor
+        is_first = node.attributes.get("data_format") == "NCHW" and flow.shape == inlet.tensor
         sizes, has_batch = (
-            (other.shape[2], -1, -1) if is_first or entry.channels_first else (-1, -1, other.shape[2]),
+            (other.shape[2], -1, -1) if is_first or inlet.channels_first else (-1, -1, other.shape[2]),
             False,
         )
     sizes = sizes[1:] if has_batch else sizes
@@ -210,7 +214,7 @@ def look_for_shape(entry: Entry, wire: Wire, operands: Sequence[Value], has_give
         if is_stated and not has_given and (side := _side_that_fits(settle(flow).made, sizes[0])):
             raise ShapeFound(tuple(side if size < 0 else size for size in wanted), is_guess=True)
     elif len(sizes) == 1 and op == "MatMul":
-        is_flat = len(entry.tensor) < 3 or len(flow.shape) == len(entry.tensor)
+        is_flat = len(inlet.tensor) < 3 or len(flow.shape) == len(inlet.tensor)
         raise ShapeFound(sizes) if is_flat else _square(sizes[0])
     elif len(sizes) in (2, 3):
         found = tuple(known if known > 0 else new for known, new in zip(wanted, (*sizes, 1), strict=False))

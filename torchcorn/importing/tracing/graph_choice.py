@@ -8,10 +8,18 @@ from typing import Literal
 import numpy as np
 
 from torchcorn.errors import InputError, some_of
-from torchcorn.importing.lowering.entries import PLACEHOLDERS, is_source
-from torchcorn.importing.lowering.folding import operation
+from torchcorn.importing.lowering.inlets import PLACEHOLDERS, is_source
+from torchcorn.importing.lowering.numpy_ops import operation
 from torchcorn.importing.lowering.pipelines import is_delivery
-from torchcorn.importing.probing import Probe, cone, differentiated_name, forward, is_gradient, passed, writers_of
+from torchcorn.importing.tracing.probing import (
+    Probe,
+    cone,
+    differentiated_name,
+    forward,
+    is_gradient,
+    passed,
+    writers_of,
+)
 from torchcorn.tf_files.nodes import Graph, Node, Wire, reach, upstream
 from torchcorn.tf_files.stored_model import StoredModel
 

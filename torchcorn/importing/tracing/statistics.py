@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchcorn.importing.lowering.folding import operation
-from torchcorn.importing.lowering.values import Known, tidy
-from torchcorn.importing.probing import Probe, cone, is_gradient, passed
+from torchcorn.importing.lowering.numpy_ops import operation
+from torchcorn.importing.lowering.values import Numbers, tidy
+from torchcorn.importing.tracing.probing import Probe, cone, is_gradient, passed
 from torchcorn.tf_files.nodes import Node, Wire, reach
 
 # What lies between a statistic and the variable that follows it. A frozen graph has Sub in place of AssignSub.
@@ -18,7 +18,7 @@ _UPDATING = ("Sub", "Mul", "Add", "RealDiv", "Identity", "Switch", "Merge", "Res
 
 @dataclass(frozen=True)
 class MovingStatistic:
-    known: Known
+    known: Numbers
     decay: float | None
 
 
@@ -50,7 +50,7 @@ def moving_average(probe: Probe, statistic: Sequence[Wire], size: int, network: 
     if len(averages) != 1:
         return None
     (average,) = averages
-    known = Known(found[average], average, frozenset(["variable"] if average.is_variable else []))
+    known = Numbers(found[average], average, frozenset(["variable"] if average.is_variable else []))
     return MovingStatistic(known, _decay(probe, statistic, (hidden or averages)[0], updates, size))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from torchcorn.importing.lowering.values import CannotCarry, Known
+from torchcorn.importing.lowering.values import CannotCarry, Numbers
 from torchcorn.tf_files.nodes import Node
 
 Attributes = Mapping[str, Any]
@@ -285,7 +285,7 @@ FOLDS: dict[str, Callable[..., Any]] = {
 }
 
 
-def fold(node: Node, port: int, operands: Sequence[Known]) -> Known:
+def fold(node: Node, port: int, operands: Sequence[Numbers]) -> Numbers:
     if (function := FOLDS.get(operation(node))) is None:
         raise CannotCarry(node)
     attributes = node.attributes | {"op": node.op}
@@ -298,4 +298,4 @@ def fold(node: Node, port: int, operands: Sequence[Known]) -> Known:
     marks = frozenset().union(*(operand.marks for operand in operands))
     if node.op in ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"):
         marks &= {"batch"}
-    return Known(compute(*(operand.array for operand in operands)), node, marks, tuple(operands), compute)
+    return Numbers(compute(*(operand.array for operand in operands)), node, marks, tuple(operands), compute)

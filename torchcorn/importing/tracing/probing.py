@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from torchcorn.errors import InputError
-from torchcorn.importing.lowering.entries import ShapeFound
-from torchcorn.importing.lowering.values import Known, Value, is_uniform, typed
+from torchcorn.importing.lowering.inlets import ShapeFound
+from torchcorn.importing.lowering.values import Numbers, Value, is_uniform, typed
 from torchcorn.importing.lowering.walk import Walk
 from torchcorn.tf_files.nodes import NOTHING, Graph, Node, Wire, reach
 
@@ -25,12 +25,12 @@ class Probe:
 
     def array(self, wire: Wire, given: Mapping[Wire, ArrayLike] | None = None) -> np.ndarray | None:
         """None where it takes anything else that is fed or drawn, or an operation that is not followed here."""
-        values: dict[Wire, Value | None] = {each: Known(np.asarray(array)) for each, array in (given or {}).items()}
+        values: dict[Wire, Value | None] = {each: Numbers(np.asarray(array)) for each, array in (given or {}).items()}
         try:
             found = Walk(self.graph, self.tensors, values=values, switches=dict(self.switches)).value(wire)
         except (InputError, ShapeFound):
             return None
-        return found.array if isinstance(found, Known) and found.marks <= {"variable"} else None
+        return found.array if isinstance(found, Numbers) and found.marks <= {"variable"} else None
 
     def number(self, wire: Wire, given: Mapping[Wire, ArrayLike] | None = None) -> float | None:
         """The one finite number that a tensor is filled with."""

@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from torchcorn.errors import InputError, some_of
-from torchcorn.importing.graph_choice import Choice, End, Use, choose_network, shapeless_image
 from torchcorn.importing.lowering.arranging import arranged, make, viewed
-from torchcorn.importing.lowering.entries import Entry, OpenShape, ShapeFound
-from torchcorn.importing.lowering.folding import operation
 from torchcorn.importing.lowering.formula_ops import settle
 from torchcorn.importing.lowering.fusing import FILTERS, fused
-from torchcorn.importing.lowering.values import CannotCarry, Flow, Held, Made, Weight, common_images, in_order
+from torchcorn.importing.lowering.inlets import Inlet, OpenShape, OtherShape, ShapeFound
+from torchcorn.importing.lowering.numpy_ops import operation
+from torchcorn.importing.lowering.values import CannotCarry, Flow, Held, Made, StoredWeight, common_images, in_order
 from torchcorn.importing.lowering.walk import Walk, is_known_operation
-from torchcorn.importing.probing import Probe, cone, forward
-from torchcorn.importing.statistics import moving_average
+from torchcorn.importing.tracing.graph_choice import Choice, End, Use, choose_network, shapeless_image
+from torchcorn.importing.tracing.probing import Probe, cone, forward
+from torchcorn.importing.tracing.statistics import moving_average
 from torchcorn.recipe.layer_rules import Shape, spell
 from torchcorn.tf_files.nodes import Graph, Wire, upstream
 from torchcorn.tf_files.stored_model import StoredModel
@@ -34,7 +34,7 @@ class FoundNetwork:
     use: Use
     is_several: bool  # It has several heads, side by side.
     had_softmax: bool  # Its output tensor comes after a softmax that the layers leave out.
-    entry: Entry
+    inlet: Inlet
     delivery: tuple[Wire, Held] | None  # Where a pipeline hands the image over.
     switches: dict[Wire, bool]  # As they stand in prediction.
     probe: Probe
@@ -80,12 +80,25 @@ def find_network(
         try:
             others = tuple(end for end in (*choice.heads, *choice.copies) if end not in heads)
             heads = tuple(replace(end, use=first.use) for end, first in zip(heads, choice.heads, strict=True))
-            return _network(
+            return _sized(
                 model, graph, replace(choice, heads=heads, copies=others), wire or shapeless_image(heads), shape
             )
         except CannotCarry as error:
             errors.append(_with_advice(error, heads))
     raise errors[0]
+
+
+def _sized(model: StoredModel, graph: Graph, choice: Choice, start: Wire | None, shape: Shape | None) -> FoundNetwork:
+    """Images that already have the size of a pipeline's random crop need no crop."""
+    try:
+        return _network(model, graph, choice, start, shape)
+    except OtherShape:
+        network = _network(model, graph, choice, start, None)
+        crop = network.layers[1]
+        if not (network.delivery and crop.kind == "crop" and crop.note and crop.shape == shape):
+            raise
+        crop.kind, crop.inputs, crop.note, image = "input", (), "", (crop.shape[0], crop.shape[1], crop.shape[2])
+        return replace(network, inlet=replace(network.inlet, image=image))
 
 
 def _network(model: StoredModel, graph: Graph, choice: Choice, start: Wire | None, shape: Shape | None) -> FoundNetwork:
@@ -102,7 +115,7 @@ def _network(model: StoredModel, graph: Graph, choice: Choice, start: Wire | Non
     within = upstream(end.wire.node for end in choice.heads)
     for made in in_order(holder):
         if made.kind == "batch_norm":
-            _settle_statistics(made, probe, within, walk.entries[-1].images.count == 1 and not walk.deliveries)
+            _settle_statistics(made, probe, within, walk.inlets[-1].images.count == 1 and not walk.deliveries)
     delivery = walk.deliveries[-1] if walk.deliveries else None
     end, became = fused(used.end, {delivery[1].made} if delivery else set())
     layers = in_order(end)
@@ -115,9 +128,9 @@ def _network(model: StoredModel, graph: Graph, choice: Choice, start: Wire | Non
     if delivery:
         delivery = delivery[0], replace(delivery[1], made=became.get(delivery[1].made, delivery[1].made))
     use = "classes" if used.had_softmax else choice.heads[0].use
-    entry = inputs[0].settings["entry"]
+    inlet = inputs[0].settings["inlet"]
     return FoundNetwork(
-        end, choice, use, used.is_several, used.had_softmax, entry, delivery, walk.switches, probe, tuple(notes)
+        end, choice, use, used.is_several, used.had_softmax, inlet, delivery, walk.switches, probe, tuple(notes)
     )
 
 
@@ -161,11 +174,11 @@ def _follow(walks: list[Walk], heads: Sequence[End]) -> _Followed:
                 raise OpenShape from None
             walks.append(replace(_afresh(walks[-1]), shown_shape=found.sizes))
             is_guess = found.is_guess
-    entry = walks[-1].entries[-1] if walks[-1].entries else None
-    if entry and entry.wanted and not walks[-1].given_shape:
+    inlet = walks[-1].inlets[-1] if walks[-1].inlets else None
+    if inlet and inlet.wanted and not walks[-1].given_shape:
         raise OpenShape
-    if entry and is_guess:
-        walks[-1].notes.append(f"the images' size: {spell(entry.image)} fits the layers evenly; --shape gives another")
+    if inlet and is_guess:
+        walks[-1].notes.append(f"the images' size: {spell(inlet.image)} fits the layers evenly; --shape gives another")
     outputs = [_output(value, end.wire) for value, end in zip(values, heads, strict=True)]
     node, rows = heads[0].wire.node, [made for made, _, _ in outputs]
     common_images([value for value in values if isinstance(value, Flow)], node)
@@ -236,8 +249,8 @@ def _settle_statistics(made: Made, probe: Probe, within: set, is_alone: bool) ->
         return
     if "running_mean" not in made.weights and found[0] and found[1]:
         made.weights |= {
-            "running_mean": Weight(found[0].known, np.ravel),
-            "running_var": Weight(found[1].known, np.ravel),
+            "running_mean": StoredWeight(found[0].known, np.ravel),
+            "running_var": StoredWeight(found[1].known, np.ravel),
         }
     averages = [made.weights[part].array for part in ("running_mean", "running_var") if part in made.weights]
     if averages and not averages[0].any() and ((averages[1] == 1).all() or not averages[1].any()):  # Never updated.

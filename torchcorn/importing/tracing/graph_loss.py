@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from torchcorn.importing.graph_layers import FoundNetwork
-from torchcorn.importing.lowering.entries import PLACEHOLDERS
+from torchcorn.importing.lowering.inlets import PLACEHOLDERS
 from torchcorn.importing.lowering.pipelines import delivered_shape, is_delivery
 from torchcorn.importing.lowering.values import tidy
-from torchcorn.importing.probing import Probe, cone, differentiated_name, forward, is_gradient, passed
+from torchcorn.importing.tracing.graph_layers import FoundNetwork
+from torchcorn.importing.tracing.probing import Probe, cone, differentiated_name, forward, is_gradient, passed
 from torchcorn.tf_files.nodes import Node, Wire, upstream
 
 Given = dict[Wire, np.ndarray]
@@ -89,7 +89,7 @@ def _side_losses(found: FoundNetwork, gradients: set[Node]) -> list[str]:
 
 def _trials(found: FoundNetwork, gradient: Wire, is_regression: bool) -> Iterator[Trial]:
     output, (width,) = found.choice.heads[0].wire, found.end.shape
-    image, flow = found.delivery or (found.entry.wire, found.entry.flow())
+    image, flow = found.delivery or (found.inlet.wire, found.inlet.flow())
     nodes = cone([gradient.node], [output.node])
     wires = {wire for node in nodes - {output.node} for wire in node.inputs} - {image}
     labels = [

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from torchcorn.errors import some_of
-from torchcorn.importing.graph_layers import FoundNetwork
-from torchcorn.importing.graph_loss import penalty_rate, read_loss
 from torchcorn.importing.lowering.fusing import FILTERS
 from torchcorn.importing.lowering.values import tidy
-from torchcorn.importing.probing import Probe, cone, passed, readers_of, writers_of
+from torchcorn.importing.tracing.graph_layers import FoundNetwork
+from torchcorn.importing.tracing.graph_loss import penalty_rate, read_loss
+from torchcorn.importing.tracing.probing import Probe, cone, passed, readers_of, writers_of
 from torchcorn.model.variables import STATISTICS
 from torchcorn.tf_files.nodes import Node, Wire, reach, upstream
 
@@ -123,7 +123,8 @@ def _read_optimizer(probe: Probe, updates: dict[Node, Node], found: FoundTrainin
     inputs = {
         variable: dict(zip(names, update.inputs[1:], strict=False))
         for variable, update in updates.items()
-        if update.op == first.op and len(update.inputs) == len(first.inputs)
+        if update.op.removeprefix("Resource") == first.op.removeprefix("Resource")
+        and len(update.inputs) == len(first.inputs)
     }
     own, settings = next(iter(inputs.values())), dict[str, Any](type=kind)
     for name in (name for name in _SETTINGS if name in own):
