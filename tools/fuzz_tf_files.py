@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from tests.tf_files.mutating import damaged_copy
 from torchcorn.errors import InputError
-from torchcorn.tf_files.opening import open_model
+from torchcorn.tf_files.any_form import open_model
 
 MAX_BYTES, MAX_SECONDS, CASES_A_PROCESS = 2**31, 20, 50
 

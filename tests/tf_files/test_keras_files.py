@@ -8,7 +8,7 @@ import pytest
 
 from tests.tf_files.forms import edit_config, forms_fixture, layer_named  # noqa: F401
 from torchcorn.errors import InputError
-from torchcorn.tf_files.opening import open_model
+from torchcorn.tf_files.any_form import open_model
 
 
 def obstacles(path):

@@ -18,10 +18,14 @@ _MOST_NAMED_TICKS = 40
 def original_verdict(result: dict[str, Any]) -> str:
     if result["version"] > ORIGINAL_VERSION:
         raise InputError(f"This comparison has format {result['version']}, which is too new. Upgrade torchcorn.")
+    if result["passed"] and result["uses_batch_statistics"]:
+        return "Passed: every layer agrees, but the original's answers depend on their batch and the import's do not"
     if result["passed"]:
         return f"Passed: the import computes what the original does, on {result['count']:,} images"
     if first := result["first_mismatch"]:
         return f"Failed: the import first parts from the original at {' or '.join([*first['before'], first['name']])}"
+    if result["scores_worse"]:
+        return "Failed: the layers agree, but with its stored batch statistics the import scores worse"
     return "Failed: no one layer parts from the original, but the outputs do"
 
 
@@ -57,7 +61,7 @@ def original_tables(result: dict[str, Any]) -> list[Table]:
         f"value. Alone, it is given the original's own inputs, and the limit is {_gap(result['limit'])}"
     )
     return [
-        (original_verdict(result), ["", ""], outcome),
+        (original_verdict(result), ["what", "result"], outcome),
         (title, ["layer", "the original's tensor", "alone", "accumulated", "result"], layers),
     ]
 

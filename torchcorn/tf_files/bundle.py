@@ -14,7 +14,7 @@ from torchcorn.records.format.checksum import masked_crc32c
 from torchcorn.tf_files.contents import first_bytes
 from torchcorn.tf_files.messages import dimensions, message_class
 from torchcorn.tf_files.table import decode_table, encode_table, varints
-from torchcorn.tf_files.tensors import BFLOAT16, DTYPES, MAX_RANK, Damaged, checked_shape, joined, widened
+from torchcorn.tf_files.tensors import DTYPES, MAX_RANK, Damaged, checked_shape, joined, type_name, widened
 from torchcorn.tf_files.tensors import Tensors as Tensors
 
 BUNDLE_VERSION = 1
@@ -77,7 +77,7 @@ def _index(prefix: Path) -> Iterator[tuple[int, dict[bytes, Any]]]:
 
 
 def write_bundle(prefix: Path, tensors: Mapping[str, np.ndarray]) -> None:
-    numbers = {dtype: number for number, dtype in DTYPES.items() if number != BFLOAT16}
+    numbers = {dtype: number for number, dtype in DTYPES.items() if type_name(number) == dtype.name}
     header = message_class("BundleHeader")(num_shards=1, version={"producer": BUNDLE_VERSION})
     table = {_HEADER_KEY: header.SerializeToString()}
     with data_file(prefix).open("wb") as file:

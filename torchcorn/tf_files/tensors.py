@@ -26,13 +26,15 @@ _NUMERIC = {
     6: ("int8", "i1", "ints"),
     9: ("int64", "<i8", "longs"),
     10: ("bool", "?", "bools"),
+    11: ("qint8", "i1", "ints"),
+    12: ("quint8", "u1", "ints"),
     BFLOAT16: ("bfloat16", "<u2", "halves"),
     17: ("uint16", "<u2", "ints"),
     FLOAT16: ("float16", "<f2", "halves"),
     22: ("uint32", "<u4", "uints"),
     23: ("uint64", "<u8", "ulongs"),
 }
-_OTHER = {STRING: "string", 8: "complex64", 11: "qint8", 12: "quint8", 13: "qint32", 20: "resource", 21: "variant"}
+_OTHER = {STRING: "string", 8: "complex64", 13: "qint32", 20: "resource", 21: "variant"}
 DTYPES = {number: np.dtype(code) for number, (_, code, _) in _NUMERIC.items()}
 
 

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from torchcorn.errors import some_of
 from torchcorn.tf_files.contents import naming, read_message
 from torchcorn.tf_files.keras.containers import parsed
-from torchcorn.tf_files.keras.layer_ops import TRAINING_ONLY, dropout_settings
+from torchcorn.tf_files.keras.stock_layers import TRAINING_ONLY, dropout_settings
 from torchcorn.tf_files.keras.structure import plain
 from torchcorn.tf_files.nodes import Listing
 
@@ -34,12 +35,24 @@ class KerasNotes:
 
     @property
     def lost(self) -> tuple[str, ...]:
-        """The layers that only training runs, and that the serving graph has no place for."""
-        return tuple(
-            f"the {layer[0]} layer {name}, which only training runs"
-            for name, layer in self.layers.items()
-            if layer and (layer[0] in TRAINING_ONLY or (layer[0] == "Dropout" and not _dropout(*layer)))
-        )
+        """What only training uses, and the serving graph has no place for."""
+        layers = {name: layer for name, layer in self.layers.items() if layer}
+        found = {
+            "what only training runs:": [
+                name
+                for name, (kind, config) in layers.items()
+                if kind in TRAINING_ONLY or (kind == "Dropout" and not _dropout(kind, config))
+            ],
+            "the regularizers and constraints of": [
+                name
+                for name, (_, config) in layers.items()
+                if any(value for key, value in config.items() if key.endswith(("_regularizer", "_constraint")))
+            ],
+            "that these were frozen:": [
+                name for name, (_, config) in layers.items() if config.get("trainable") is False
+            ],
+        }
+        return tuple(f"{what} {some_of(names)}" for what, names in found.items() if names)
 
 
 def read_keras_notes(folder: Path, objects: Any) -> KerasNotes:

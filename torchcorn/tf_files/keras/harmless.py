@@ -1,6 +1,7 @@
 """A copy of a Keras file with nothing left in it that would make Keras import or run the file's code."""
 
 import json
+import re
 import shutil
 import zipfile
 from collections.abc import Mapping
@@ -18,6 +19,7 @@ from torchcorn.tf_files.keras.translation import TRAINING_SETTINGS, function_of
 LayerPath = tuple[str, ...]
 
 _PLAIN_DATA = ("__keras_tensor__", "__tuple__", "__tensor__", "__numpy__", "__slice__", "__ellipsis__", "TensorShape")
+_NEURAL = re.compile("[ei]lu|Sigmoid|Softmax")
 _OF_A_MODEL = ("name", "trainable", "input_layers", "output_layers", "build_input_shape")
 
 
@@ -67,6 +69,9 @@ def _harmless(
     settings = {key: _data(value) for key, value in config.items() if not key.endswith(TRAINING_SETTINGS)}
     if "dtype" in settings and layer.kind != "InputLayer":
         settings["dtype"] = "float32"
+    if layer.is_operation:  # HDF5 leaves the module out, so that Keras cannot load its own file.
+        family = "core" if layer.kind == "Cast" else "nn" if _NEURAL.search(layer.kind) else "numpy"
+        kept["module"] = f"keras.src.ops.{family}"
     if layer.kind in ("DepthwiseConv2D", "SeparableConv2D"):
         settings.pop("groups", None)  # Keras 2 wrote it, and Keras 3 does not take it.
     if isinstance(activation := config.get("activation"), dict):

@@ -13,8 +13,8 @@ from torchcorn.errors import InputError
 from torchcorn.tf_files.keras.activation_ops import activate
 from torchcorn.tf_files.keras.containers import KerasFile
 from torchcorn.tf_files.keras.emitter import Emitter, Sizes, Symbol, Unsupported, Written, one_of
-from torchcorn.tf_files.keras.layer_ops import LAYERS
 from torchcorn.tf_files.keras.operation_ops import OPERATIONS, graph_operation
+from torchcorn.tf_files.keras.stock_layers import LAYERS
 from torchcorn.tf_files.keras.structure import Invocation, KerasLayer, Produced, plain, produced_in, read_structure
 from torchcorn.tf_files.keras.weight_order import assign_by_layer, assign_by_path
 from torchcorn.tf_files.nodes import Listing, link

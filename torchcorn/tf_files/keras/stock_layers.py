@@ -130,11 +130,7 @@ def dropout_settings(kind: str, rate: Any, noise_shape: Any) -> dict[str, Any] |
     """The rate, and what is dropped as one: an element, a channel, or all of an image, as in EfficientNet."""
     shapes = {"None": "element", "[None, 1, 1, None]": "channel", "[None, 1, 1, 1]": "image"}
     per = "channel" if kind == "SpatialDropout2D" else shapes.get(str(noise_shape))
-    return (
-        {"rate": float(rate), "per": per, "spatial": per == "channel"}
-        if per and isinstance(rate, int | float)
-        else None
-    )
+    return {"rate": float(rate), "per": per} if per and isinstance(rate, int | float) else None
 
 
 def training_only(emit: Emitter, x: Symbol, **settings: Any) -> Symbol:

@@ -14,9 +14,9 @@ from torchcorn.errors import InputError
 from torchcorn.records.format.checksum import masked_crc32c
 from torchcorn.records.format.writing import encode_varint
 from torchcorn.tf_files import graph_defs
+from torchcorn.tf_files.any_form import open_model
 from torchcorn.tf_files.messages import message_class
 from torchcorn.tf_files.nodes import upstream
-from torchcorn.tf_files.opening import open_model
 from torchcorn.tf_files.table import MAGIC, decode_table
 
 CHECKPOINTS = ["single-file", "single-file-shards", "partitioned", "swapped", "bfloat16", "float16", "savedmodel1"]

@@ -1,0 +1,193 @@
+"""`compare RUN`: an imported run beside the model that it came from, on the user's data."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+
+from torchcorn import __version__
+from torchcorn.atomic import atomic_path
+from torchcorn.comparing.child import tensorflow_child
+from torchcorn.comparing.original_layers import LAYER_LIMIT, LayerGaps
+from torchcorn.comparing.original_side import OriginalSide, open_original
+from torchcorn.data.opening import DataSource
+from torchcorn.data.samples import Samples
+from torchcorn.errors import InputError, some_of
+from torchcorn.evaluation.held_out import open_test_set
+from torchcorn.evaluation.scores import scores_from
+from torchcorn.evaluation.verdicts import judge
+from torchcorn.model.predictor import predictor_from
+from torchcorn.reporting.original_section import ORIGINAL_VERSION
+from torchcorn.reporting.page import report
+from torchcorn.runs.card import ModelCard
+from torchcorn.runs.checkpoint import Checkpoint
+from torchcorn.runs.folder import open_checkpoint, run_of
+from torchcorn.runs.origin import read_origin
+from torchcorn.terminal import progress
+from torchcorn.tf_files.any_form import open_model
+
+PathLike = str | os.PathLike[str]
+
+OUTPUT_LIMIT = 1e-3  # Rounding grows from layer to layer, so it is looser than a single layer's.
+LAYER_IMAGES = 32
+_VALUES_AT_ONCE = 2**25
+
+
+def names_run(source: PathLike) -> bool:
+    return Path(source).suffix == ".safetensors" or (Path(source).is_dir() and bool(run_of(source).checkpoints()))
+
+
+def compare_original(
+    run: PathLike,
+    data: DataSource,
+    overrides: Iterable[str] = (),
+    *,
+    original: PathLike | None = None,
+    python: PathLike | None = None,
+    out: PathLike | None = None,
+) -> dict[str, Any]:
+    """Run the original in TensorFlow and the import here, on the test split of `data`. `passed` is the verdict.
+
+    `original` is the model's path, if it has moved. `overrides` are `data.*` keys. `out` is a folder for
+    comparison.json and comparison.html; without it nothing is written.
+    """
+    checkpoint, origin = open_checkpoint(run), read_origin(run_of(run).path)
+    if out is not None and Path(out).is_file():
+        raise InputError(f"{out} is a file. Give a folder for the comparison's files.")
+    try:
+        model = open_model(os.fsdecode(origin.path) if original is None else original)
+    except InputError as error:
+        raise InputError(
+            f"{error} If the original has moved, name it with --original." if original is None else str(error)
+        ) from error
+    with (
+        tensorflow_child(python, "original") as child,
+        open_test_set(data, checkpoint.info, run_of(run), overrides, include_training=True) as chosen,
+        tempfile.TemporaryDirectory(prefix="torchcorn-compare-", ignore_cleanup_errors=True) as scratch,
+    ):
+        side, samples, fixed = OriginalSide(child, origin), chosen.samples, origin.feed.batch_size
+        gaps = LayerGaps(checkpoint, side)
+        versions = {"tensorflow": child.ask("start", threads=torch.get_num_threads())["version"]}
+        versions |= open_original(child, model, origin, gaps.tensors, Path(scratch))
+        size = fixed or min(max(_VALUES_AT_ONCE // gaps.values_an_image, 2), 256)
+        for pixels, _ in _batches(few := samples.spread(max(LAYER_IMAGES, fixed or 0)), size, fixed):
+            gaps.add(pixels)
+        outcome = _outcome(checkpoint, side, gaps, samples, size)
+    layers = gaps.rows()
+    first = next((layer for layer in layers if not layer["passed"]), None)
+    result = {
+        "version": ORIGINAL_VERSION,
+        "passed": first is None and outcome["outputs"]["difference"] <= OUTPUT_LIMIT and not outcome["scores_worse"],
+        "first_mismatch": first,
+        "run": str(run),
+        "original": str(model.path),
+        "form": model.form,
+        "data": str(data),
+        "versions": versions | {"torch": str(torch.__version__), "torchcorn": __version__},
+        **outcome,
+        "uses_batch_statistics": bool(origin.batch_statistics),
+        "limit": LAYER_LIMIT,
+        "layer_images": len(few),
+        "layers": layers,
+        "notes": list(_notes(checkpoint, side, size)),
+    }
+    # Through JSON and back, so that the result is what the file holds: infinity and NaN become None.
+    text = msgspec.json.format(msgspec.json.encode(result), indent=2)
+    if out is not None:
+        with atomic_path(Path(out) / "comparison.json") as partial:
+            partial.write_bytes(text + b"\n")
+        report([Path(out) / "comparison.json"], Path(out) / "comparison.html")
+    return dict(msgspec.json.decode(text))
+
+
+def _batches(samples: Samples, size: int, fixed: int | None) -> Iterator[tuple[torch.Tensor, np.ndarray]]:
+    """Pixels, and the positions of those that count. Records are often sorted by class, so each batch draws on all."""
+    count = -(-len(samples) // size)
+    for positions in (np.arange(first, len(samples), count) for first in range(count)):
+        yield samples.pixels(np.resize(positions, fixed or len(positions))), positions
+
+
+def _outcome(
+    checkpoint: Checkpoint, side: OriginalSide, gaps: LayerGaps, samples: Samples, size: int
+) -> dict[str, Any]:
+    """Every image goes through the original, and through the predictor that `evaluate` and `predict` use."""
+    card, origin, predictor = checkpoint.info.card, side.origin, predictor_from(checkpoint, "raw")
+    parts: list[list[np.ndarray]] = []
+    with progress("Both", len(samples)) as advance, torch.no_grad():
+        for pixels, positions in _batches(samples, size, origin.feed.batch_size):
+            raw = side.outputs(side.tensors(gaps.fed(pixels), origin.outputs), len(pixels))
+            ours = predictor(pixels).reshape(len(pixels), -1).double().numpy()
+            alike = gaps.outputs(pixels) if origin.batch_statistics else ours
+            parts.append([positions, *(outputs[: len(positions)] for outputs in (raw, ours, alike))])
+            advance(len(positions))
+    order, *joined = (np.concatenate(column) for column in zip(*parts, strict=True))
+    raw, ours, alike = (outputs[order.argsort()] for outputs in joined)
+    if (theirs := side.as_ours(raw)).shape != ours.shape:
+        raise InputError(
+            f"The original gives {theirs.shape[1]} outputs and this run {ours.shape[1]}, so they are not one model."
+        )
+    if card.task == "classification":
+        equal = int((ours.argmax(1) == theirs.argmax(1)).sum())
+    else:
+        equal = int((np.abs(ours - theirs) <= OUTPUT_LIMIT * np.abs(theirs).max()).all(1).sum())
+    outputs = {"difference": side.gap(alike, raw), "limit": OUTPUT_LIMIT}
+    return {
+        "count": len(samples),
+        "outputs": outputs | {"equal": equal, "equal_share": equal / len(samples)},
+        "scores_worse": bool(origin.batch_statistics) and _is_worse(card, ours, theirs, samples.targets),
+        "scores": {"tensorflow": _score(card, theirs, samples), "torchcorn": _score(card, ours, samples)},
+    }
+
+
+def _is_worse(card: ModelCard, ours: np.ndarray, theirs: np.ndarray, targets: np.ndarray) -> bool:
+    """Whether the import's errors exceed the original's on the same images, by more than chance and a hundredth."""
+    if card.task == "classification":
+        errors, least = [(outputs.argmax(1) != targets).astype(float) for outputs in (ours, theirs)], 0.01
+    elif card.outputs == 1:
+        errors, least = [np.abs(outputs[:, 0] - targets) for outputs in (ours, theirs)], 0.01 * targets.std()
+    else:
+        return False
+    excess = errors[0] - errors[1]
+    return bool(excess.mean() > max(least, 3 * excess.std() / len(excess) ** 0.5))
+
+
+def _score(card: ModelCard, outputs: np.ndarray, samples: Samples) -> dict[str, Any]:
+    if card.task == "regression" and card.outputs > 1:
+        return {}  # The data has one label for each image.
+    with np.errstate(all="ignore"):
+        verdicts = judge(card, outputs[:, 0] if card.task == "regression" else outputs, samples.targets, samples)
+        return {key: value for key, value in scores_from(card, verdicts).items() if key in ("accuracy", "mae")}
+
+
+def _notes(checkpoint: Checkpoint, side: OriginalSide, size: int) -> Iterator[str]:
+    origin = side.origin
+    feed = origin.feed
+    if feed.layer:
+        yield f"The original is fed at {feed.tensor} with the output of {feed.layer}. Earlier layers go unchecked."
+    else:
+        order = "" if checkpoint.info.card.shape[2] != 3 else ", in BGR" if feed.is_bgr else ", in RGB"
+        black, white = (
+            "/".join(f"{value:.6g}" for value in np.add(np.multiply(level, feed.factor), feed.offset))
+            for level in (0, 255)
+        )
+        yield (
+            f"The original is fed at {feed.tensor} with black as {black} and white as {white}{order}"
+            f"{', standardised' * feed.standardise}. This cannot show that it was trained on pixels like those: "
+            "a mistake there lowers both scores alike."
+        )
+    if origin.feeds:
+        yield "It is also fed " + ", ".join(f"{name} = {value}" for name, value in origin.feeds.items()) + "."
+    if origin.bypass:
+        yield f"Its dropout is left out, at {some_of(list(origin.bypass), 4)}."
+    if origin.batch_statistics:
+        yield (
+            f"It normalises by the statistics of each batch, here of up to {size} images. For the differences, the "
+            "import does the same. Its answers and score come from its stored statistics, so they can differ."
+        )
+    if checkpoint.step != origin.step:
+        yield "The run has been trained since it was imported, so its weights are no longer the original's."
