@@ -94,9 +94,16 @@ def test_a_chain_of_runs_never_tests_on_what_an_earlier_one_saw(trained, tmp_pat
     assert train(tmp_path / "again", tmp_path / "third", start)["test"]["count"] == unseen_in(
         tmp_path / "again", trained / "run"
     )
-    # Photos are split so that the test keeps its share.
-    count = train(trained / "photos", tmp_path / "fourth", start, "data.split_seed=3")["test"]["count"]
-    assert count == unseen_in(next((tmp_path / "fourth" / "packed").iterdir()), trained / "run") >= 12
+
+
+def test_an_earlier_runs_test_photos_stay_the_test_and_added_ones_are_shared_out(trained, tmp_path):
+    photos = noise_photos(shutil.copytree(trained / "photos", tmp_path / "photos"), "newer", 8, side=16)
+    train(photos, tmp_path / "run", f"train.start_from={trained / 'run'}", "data.split_seed=3")
+    before, now = (
+        set(torchcorn.TFRecordDataset(next(folder.glob("run/packed/*")), split="test").names)
+        for folder in (trained, tmp_path)
+    )
+    assert before < now and len(now - before) == 0.3 * 20 and all("new" in name for name in now - before)
 
 
 def test_a_test_split_that_repeats_the_training_split(tmp_path):

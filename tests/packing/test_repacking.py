@@ -44,9 +44,9 @@ def test_what_a_model_trained_on_stays_in_training_with_its_sample(tmp_path):
     source = photos(tmp_path / "photos", *(f"{n % 2}/S{n}_{k}.png" for n in range(20) for k in (1, 2)))
     files = [source / f"{n % 2}/S{n}_1.png" for n in range(14)]
     seen = {int.from_bytes(hashlib.sha256(file.read_bytes()).digest()[:8], "little") for file in files}
-    pack(source, tmp_path / "out", size=4, trained=lambda pixels, digest: digest in seen)
+    pack(source, tmp_path / "out", size=4, earlier_split=lambda pixels, digest: "train" * (digest in seen))
     assert set(read_origins(tmp_path / "out", "test").samples) == {f"{n % 2}/S{n}" for n in range(14, 20)}
-    assert list(pack(source, tmp_path / "all", size=4, trained=lambda pixels, digest: True).splits) == ["train"]
+    assert list(pack(source, tmp_path / "all", size=4, earlier_split=lambda *_: "train").splits) == ["train"]
 
 
 def test_few_samples_can_go_without_a_test_split(tmp_path):

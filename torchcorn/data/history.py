@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from torchcorn.data.dataset import TFRecordDataset
 from torchcorn.data.opening import DataSource, open_for, scratch_pack, split_off_validation, without_layout
-from torchcorn.data.recognition import remember
+from torchcorn.data.recognition import remember, with_test_photos
 from torchcorn.data.samples import samples_for
 from torchcorn.errors import InputError
 from torchcorn.records.layouts.manifest import read_manifest
@@ -79,6 +79,8 @@ def _seen_in(source: DataSource, info: RunInfo) -> Iterator[Seen]:
             validation = samples_for(card, open_for(card, source, "validation", settings), settings.group)
         else:
             train, validation = split_off_validation(train, settings)
-        yield remember(train, card)
+        has_test = dataset.manifest is not None and "test" in find_splits(source)
+        test = samples_for(card, open_for(card, source, "test", settings)) if has_test else None
+        yield with_test_photos(remember(train, card), test, card)
         if validation:
             yield remember(validation, card, "validation")

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch.nn import functional
 
 from torchcorn.data.samples import Samples, evenly_spaced
@@ -76,13 +77,28 @@ def announce_left_out(known: Known, what: str) -> None:
         logger.info("Left out of %s: %s.", what, ", and ".join(parts))
 
 
-def packing_test(history: Sequence[Seen]) -> Callable[[np.ndarray, int], bool]:
-    """For `pack`: whether a photo, given as HWC pixels and the mark of its file, was seen."""
-    stored = [_stored(marks) for seen in history for marks in (seen.pixels, seen.sources)]
-    everything = np.unique(np.concatenate(stored))
-    return lambda pixels, source: bool(
-        _among(np.array([_digest(np.ascontiguousarray(pixels)), source], _MARK), everything).any()
-    )
+def with_test_photos(trained: Seen, test: Samples | None, card: ModelCard) -> Seen:
+    if test is None or test.dataset.manifest is None:
+        return trained
+    marks = _Marks(test, card)
+    return replace(trained, tested=np.unique(marks.sources if len(marks.sources) else marks.pixels).tobytes())
+
+
+def earlier_split(history: Sequence[Seen]) -> Callable[[np.ndarray, int], str]:
+    """For `pack`: where earlier runs had a photo, given as HWC pixels and the mark of its file, or "" if it is new.
+
+    Their test photos stay the test, so that the scores can be compared.
+    """
+    splits = {
+        "train": np.unique(_stored(b"".join(seen.pixels + seen.sources for seen in history))),
+        "test": np.unique(_stored(b"".join(seen.tested for seen in history))),
+    }
+
+    def split_of(pixels: np.ndarray, source: int) -> str:
+        marks = np.array([_digest(np.ascontiguousarray(pixels)), source], _MARK)
+        return next((split for split, stored in splits.items() if _among(marks, stored).any()), "")
+
+    return split_of
 
 
 class _Marks:

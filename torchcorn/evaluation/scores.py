@@ -85,7 +85,7 @@ def headline(scores: Scores) -> str:
 def extent(scores: Scores) -> str:
     """What stands behind a score, as in "60 images of 12 samples in 4 lots"."""
     images = scores["count"]
-    samples, lots = int(scores.get("answers", images)), int(scores.get("samples", images))
+    samples, lots = scores.get("answers") or images, scores.get("samples") or images
     text = _counted(images, "image") + f" of {_counted(samples, 'sample')}" * (samples < images)
     return text + f" in {_counted(lots, 'lot')}" * (lots < samples)
 

@@ -19,7 +19,7 @@ from torchcorn.packing.label_files.label_columns import LabelOptions
 from torchcorn.packing.label_files.label_values import DecimalMark
 from torchcorn.packing.shots import announce, find_origins, read_origins
 from torchcorn.packing.split import group_keys, random_stream
-from torchcorn.packing.spool import Spooled, Trained, read_spool, write_spool
+from torchcorn.packing.spool import EarlierSplit, Spooled, read_spool, write_spool
 from torchcorn.packing.staging import check_free, staged
 from torchcorn.records.format.examples import read_examples
 from torchcorn.records.format.writing import encode_example, write_records
@@ -72,14 +72,14 @@ def pack(
     gzip: bool = False,
     one_hot: bool = False,
     original: bool = False,
-    trained: Trained | None = None,
+    earlier_split: EarlierSplit | None = None,
     test_above: int = 0,
 ) -> Manifest:
     """Write `source` into the folder `out` as train, test and perhaps validation records, all or nothing.
 
     `size` is (height, width), or one number for both. `resize` takes the place of `size`, `channels`, `fit` and
-    `filter`, to pack for a model with the settings stored in it. `trained(pixels, digest)` says whether a model has
-    trained on an image, which keeps its sample in training. A source of `test_above` lots or fewer gets no test split.
+    `filter`, to pack for a model with the settings stored in it. `earlier_split(pixels, digest)` gives the split
+    that an image and its sample stay in, or "". A source of `test_above` lots or fewer gets no test split.
     The other options are those of `torchcorn pack`.
     """
     out = Path(out)
@@ -114,7 +114,7 @@ def pack(
     shares = Shares(float(test), float(validation), int(seed))
     with staged(out) as folder:
         spool = folder.parent / "spool"
-        images = write_spool(spool, found.entries, resize, encoding, skip_bad, trained)
+        images = write_spool(spool, found.entries, resize, encoding, skip_bad, earlier_split)
         found = _without_unreadable(found, images, keep_classes=classes is not None)
         origins, basis = (None, None) if found.shape else find_origins(found, group)
         if original:
@@ -182,7 +182,7 @@ def _earlier_splits(out: Path, images: Sequence[Spooled], asked: tuple[Shares, s
     splits = [by_content.get(image.source_digest) or by_name.get(image.entry.name, "") for image in images]
     if any(splits) and (asked[0].test or asked[0].validation):
         log.info("%s photos were packed here before, and keep their split.", f"{sum(map(bool, splits)):,}")
-    return ["train" if image.trained else split for image, split in zip(images, splits, strict=True)]
+    return [image.earlier_split or split for image, split in zip(images, splits, strict=True)]
 
 
 def _check_choice(option: str, value: object, choices: Sequence[object]) -> None:

@@ -21,7 +21,7 @@ _SAVE_OPTIONS = {"jpeg": {"quality": 95, "subsampling": 0}, "png": {"compress_le
 _PROGRESS_STEPS = 500
 
 
-Trained = Callable[[np.ndarray, int], bool]  # of an image's packed pixels and its source digest
+EarlierSplit = Callable[[np.ndarray, int], str]  # of an image's packed pixels and its source digest
 
 
 class Spooled(NamedTuple):
@@ -30,7 +30,7 @@ class Spooled(NamedTuple):
     source_digest: int  # of the file's bytes, so a photo is known at any size
     offset: int
     size: int
-    trained: bool
+    earlier_split: str
 
 
 def write_spool(
@@ -39,9 +39,9 @@ def write_spool(
     resize: Resize,
     encoding: Encoding,
     skip_bad: bool,
-    trained: Trained | None,
+    earlier_split: EarlierSplit | None,
 ) -> list[Spooled]:
-    def convert(entry: Entry) -> tuple[bytes, bytes, int, bool] | str:
+    def convert(entry: Entry) -> tuple[bytes, bytes, int, str] | str:
         image = entry.image
         try:
             if isinstance(image, np.ndarray):
@@ -54,7 +54,8 @@ def write_spool(
         raw = pixels.tobytes()
         data = raw if encoding == "raw" else _encode(pixels, encoding)
         source_digest = int.from_bytes(hashlib.sha256(source).digest()[:8], "little")
-        return data, hashlib.sha256(raw).digest()[:16], source_digest, bool(trained and trained(pixels, source_digest))
+        split = earlier_split(pixels, source_digest) if earlier_split else ""
+        return data, hashlib.sha256(raw).digest()[:16], source_digest, split
 
     chunk = min(8, max(1, 2**20 // (resize.height * resize.width * resize.channels)))
     step = max(1, len(entries) // _PROGRESS_STEPS)
@@ -68,8 +69,8 @@ def write_spool(
             if isinstance(result, str):
                 problems.append(result)
             else:
-                data, digest, source_digest, was_trained = result
-                spooled.append(Spooled(entry, digest, source_digest, offset, len(data), was_trained))
+                data, digest, source_digest, split = result
+                spooled.append(Spooled(entry, digest, source_digest, offset, len(data), split))
                 offset += file.write(data)
             if done % step == 0:
                 advance(step)

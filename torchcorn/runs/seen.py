@@ -20,6 +20,7 @@ class Seen(Struct, frozen=True, kw_only=True):
     sketches: bytes = b""  # 32 signed bytes for each of some images, which change little when it is resized.
     sketched_files: bytes = b""  # Marks of those images' names and labels, in the same order.
     is_complete: bool = True  # Whether every image has a sketch.
+    tested: bytes = b""  # Sorted marks of the photos in the run's test split. It has not seen these.
 
 
 # Stands for a run of version 0.1.0, which stored none of this, where its training records are gone.

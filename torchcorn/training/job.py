@@ -30,7 +30,7 @@ from torchcorn.data.opening import (
     split_off_validation,
     without_layout,
 )
-from torchcorn.data.recognition import announce_left_out, packing_test, recognise, remember
+from torchcorn.data.recognition import announce_left_out, earlier_split, recognise, remember, with_test_photos
 from torchcorn.data.samples import Samples, samples_for
 from torchcorn.errors import InputError, some_of
 from torchcorn.evaluation.class_order import check_matched_order
@@ -115,7 +115,11 @@ def prepare_job(
     train, validation = (everything, validation) if folds or validation else split_off_validation(everything, settings)
 
     seen = saved.seen if saved and saved.seen and is_as_before else ()
-    trained = seen[len(inherited)] if seen else team.from_leader(lambda: remember(train, card))
+
+    def learn() -> Seen:
+        return with_test_photos(remember(train, card), test, card)
+
+    trained = seen[len(inherited)] if seen else team.from_leader(learn)
     trainings = [each for each in inherited if each.role == "training"] + [trained] * has_own_validation
     validation = _unseen(validation, "the validation split", trainings, card, team)
     if not seen:
@@ -185,8 +189,8 @@ def _packed(
         settings = replace(settings, test=0.0)
     test_above = FEW_SAMPLES if may_fold and not settings.test else 0
     name = packed_name(data, settings, resize, [test_above, inherited])
-    trained = packing_test(inherited) if inherited else None
-    return pack_photos(data, folder / name, settings, resize, test_above=test_above, trained=trained), stamp
+    earlier = earlier_split(inherited) if inherited else None
+    return pack_photos(data, folder / name, settings, resize, test_above=test_above, earlier_split=earlier), stamp
 
 
 def _refuse_mixed_splits(data: DataSource, files: list[Path]) -> None:
