@@ -59,14 +59,17 @@ def report(
 
 def _comparison_section(path: Path) -> dict[str, Any]:
     from torchcorn.reporting.comparison_section import comparison_figure, comparison_tables
+    from torchcorn.reporting.original_section import original_figure, original_tables
 
     try:
         result = msgspec.json.decode(path.read_bytes())
+        is_original = "original" in result
         return {
             "name": str(path),
             "passed": result["passed"],
-            "tables": comparison_tables(result),
-            "plot": figure_bytes(comparison_figure(result)),
+            "is_original": is_original,
+            "tables": (original_tables if is_original else comparison_tables)(result),
+            "plot": figure_bytes((original_figure if is_original else comparison_figure)(result)),
         }
     except (msgspec.DecodeError, KeyError, TypeError) as error:
         raise InputError(f"{path} is not a comparison that this torchcorn's `compare --out` wrote.") from error
