@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcorn.data.samples import Samples
-from torchcorn.data.samples import batch_size_for as batch_size_for
+from torchcorn.data.samples import Samples, batch_size_for
 from torchcorn.model.devices import full_float32
 from torchcorn.runs.card import ModelCard
 
