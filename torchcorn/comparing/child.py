@@ -33,9 +33,12 @@ class Child:
                     raise EOFError
                 self._is_ready = True
             channel.send(self._requests, {"method": method, **arguments})
-            return channel.receive(self._replies)
+            reply = channel.receive(self._replies)
         except (EOFError, OSError) as error:
             raise self._stopped() from error
+        if "refusal" in reply:
+            raise InputError(reply["refusal"])
+        return reply
 
     def _stopped(self) -> InputError:
         with suppress(subprocess.TimeoutExpired):
@@ -53,9 +56,11 @@ class Child:
         return InputError("\n".join([f"{self.name}'s process stopped with code {self._process.returncode}:", *lines]))
 
 
-def tensorflow_child(python: str | os.PathLike[str] | None = None) -> AbstractContextManager[Child]:
+def tensorflow_child(
+    python: str | os.PathLike[str] | None = None, peer: str = "tensorflow"
+) -> AbstractContextManager[Child]:
     environment = {"TF_CPP_MIN_LOG_LEVEL": "3", "PYTHONSAFEPATH": ""}  # The script imports the files beside it.
-    script = Path(channel.__file__).with_name("tensorflow_peer.py")
+    script = Path(channel.__file__).with_name(f"{peer}_peer.py")
     return _child("TensorFlow", [os.fspath(python or sys.executable), "-B", str(script)], environment)
 
 

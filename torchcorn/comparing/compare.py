@@ -19,6 +19,7 @@ from torchcorn.comparing.checks import difference
 from torchcorn.comparing.child import Child, own_child, tensorflow_child
 from torchcorn.comparing.gradients import check_gradients
 from torchcorn.comparing.lockstep import check_draws, hold_against, reference_steps
+from torchcorn.comparing.original import compare_original, names_run
 from torchcorn.comparing.outcome import check_first_step, tensorflow_outcome, torchcorn_outcome
 from torchcorn.comparing.reading import check_reading
 from torchcorn.data.opening import DataSource
@@ -48,6 +49,7 @@ def compare(
     data: DataSource,
     overrides: Iterable[str] = (),
     *,
+    original: str | os.PathLike[str] | None = None,
     python: str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
@@ -56,7 +58,14 @@ def compare(
     Both runs are cut short, and the float64 one takes small batches, unless `overrides` set train.steps or
     train.batch_size. `python` is an interpreter that has TensorFlow. `out` is a folder for comparison.json, .png and
     .html; without it nothing is written.
+
+    Given an imported run in place of a recipe, it runs the model that the run came from beside it, on `data`.
+    `original` is that model's path, if it has moved.
     """
+    if isinstance(recipe, str | os.PathLike) and names_run(recipe):
+        return compare_original(recipe, data, overrides, original=original, python=python, out=out)
+    if original is not None:
+        raise InputError(f"--original is for comparing an imported run's folder, and {recipe!s:.200} is a recipe.")
     overrides = list(overrides)
     settings = load_recipe(recipe, [*overrides, "train.folds=0"])  # One run on each side, scored on a test split.
     refuse_idle_keys(settings, overrides)
@@ -112,7 +121,7 @@ def _compare(tensorflow: Child, job: Job, fixed: set[str], scratch: Path) -> dic
     checks += check_draws(tensorflow, exact, job.train)
     with progress("Both, float64", exact.info.recipe.last_step) as advance:
         arithmetic = hold_against(reference_steps(tensorflow, exact, job.train), exact, job.train, advance)
-    checks += [*arithmetic.checks(), *check_first_step(ours, theirs), check_gradients(tensorflow, usual, job.train)]
+    checks += [*arithmetic.checks(), *check_first_step(ours, theirs), *check_gradients(tensorflow, exact, job.train)]
     return {
         "passed": all(check.passed for check in checks),
         "first_mismatch": next(iter(arithmetic.partings), None),
