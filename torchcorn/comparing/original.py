@@ -2,7 +2,10 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +16,13 @@ import torch
 from torchcorn import __version__
 from torchcorn.atomic import atomic_path
 from torchcorn.comparing.child import tensorflow_child
-from torchcorn.comparing.original_layers import LAYER_LIMIT, LayerGaps
+from torchcorn.comparing.original_layers import LayerGaps
 from torchcorn.comparing.original_side import OriginalSide, open_original
 from torchcorn.data.opening import DataSource
-from torchcorn.data.samples import Samples
+from torchcorn.data.samples import Samples, evenly_spaced
 from torchcorn.errors import InputError, some_of
 from torchcorn.evaluation.held_out import open_test_set
+from torchcorn.evaluation.inputs import open_inputs
 from torchcorn.evaluation.scores import scores_from
 from torchcorn.evaluation.verdicts import judge
 from torchcorn.model.predictor import predictor_from
@@ -26,16 +30,25 @@ from torchcorn.reporting.original_section import ORIGINAL_VERSION
 from torchcorn.reporting.page import report
 from torchcorn.runs.card import ModelCard
 from torchcorn.runs.checkpoint import Checkpoint
-from torchcorn.runs.folder import open_checkpoint, run_of
+from torchcorn.runs.folder import Run, open_checkpoint, run_of
 from torchcorn.runs.origin import read_origin
 from torchcorn.terminal import progress
 from torchcorn.tf_files.any_form import open_model
 
 PathLike = str | os.PathLike[str]
 
-OUTPUT_LIMIT = 1e-3  # Rounding grows from layer to layer, so it is looser than a single layer's.
+# For a layer alone and for the outputs, by what the original computes in. Rounding grows from layer to layer.
+LIMITS = {"float32": (1e-4, 1e-3), "float16": (5e-3, 5e-2), "bfloat16": (3e-2, 1e-1)}
+MOST_UNLABELLED = 1024
 LAYER_IMAGES = 32
 _VALUES_AT_ONCE = 2**25
+
+
+@dataclass(frozen=True)
+class _Images:
+    count: int
+    pixels: Callable[[np.ndarray], torch.Tensor]
+    samples: Samples | None  # With their labels.
 
 
 def names_run(source: PathLike) -> bool:
@@ -67,22 +80,24 @@ def compare_original(
         ) from error
     with (
         tensorflow_child(python, "original") as child,
-        open_test_set(data, checkpoint.info, run_of(run), overrides, include_training=True) as chosen,
+        _open_images(data, checkpoint, run_of(run), list(overrides)) as images,
         tempfile.TemporaryDirectory(prefix="torchcorn-compare-", ignore_cleanup_errors=True) as scratch,
     ):
-        side, samples, fixed = OriginalSide(child, origin), chosen.samples, origin.feed.batch_size
+        side, fixed = OriginalSide(child, origin), origin.feed.batch_size
         gaps = LayerGaps(checkpoint, side)
         versions = {"tensorflow": child.ask("start", threads=torch.get_num_threads())["version"]}
         versions |= open_original(child, model, origin, gaps.tensors, Path(scratch))
+        layer_limit, output_limit = LIMITS[precision := versions.pop("precision")]
         size = fixed or min(max(_VALUES_AT_ONCE // gaps.values_an_image, 2), 256)
-        for pixels, _ in _batches(few := samples.spread(max(LAYER_IMAGES, fixed or 0)), size, fixed):
-            gaps.add(pixels)
-        outcome = _outcome(checkpoint, side, gaps, samples, size)
-    layers = gaps.rows()
+        few = evenly_spaced(images.count, max(LAYER_IMAGES, fixed or 0))
+        for positions, _ in _batches(few, size, fixed):
+            gaps.add(images.pixels(positions))
+        outcome = _outcome(checkpoint, gaps, images, size, output_limit)
+    layers = gaps.rows(layer_limit)
     first = next((layer for layer in layers if not layer["passed"]), None)
     result = {
         "version": ORIGINAL_VERSION,
-        "passed": first is None and outcome["outputs"]["difference"] <= OUTPUT_LIMIT and not outcome["scores_worse"],
+        "passed": first is None and outcome["outputs"]["difference"] <= output_limit and not outcome["scores_worse"],
         "first_mismatch": first,
         "run": str(run),
         "original": str(model.path),
@@ -91,10 +106,10 @@ def compare_original(
         "versions": versions | {"torch": str(torch.__version__), "torchcorn": __version__},
         **outcome,
         "uses_batch_statistics": bool(origin.batch_statistics),
-        "limit": LAYER_LIMIT,
+        "limit": layer_limit,
         "layer_images": len(few),
         "layers": layers,
-        "notes": list(_notes(checkpoint, side, size)),
+        "notes": list(_notes(checkpoint, side, size, precision)),
     }
     # Through JSON and back, so that the result is what the file holds: infinity and NaN become None.
     text = msgspec.json.format(msgspec.json.encode(result), indent=2)
@@ -105,26 +120,42 @@ def compare_original(
     return dict(msgspec.json.decode(text))
 
 
-def _batches(samples: Samples, size: int, fixed: int | None) -> Iterator[tuple[torch.Tensor, np.ndarray]]:
-    """Pixels, and the positions of those that count. Records are often sorted by class, so each batch draws on all."""
-    count = -(-len(samples) // size)
-    for positions in (np.arange(first, len(samples), count) for first in range(count)):
-        yield samples.pixels(np.resize(positions, fixed or len(positions))), positions
+@contextmanager
+def _open_images(data: DataSource, checkpoint: Checkpoint, run: Run, overrides: list[str]) -> Iterator[_Images]:
+    if checkpoint.info.card.value_count == 1:
+        with open_test_set(data, checkpoint.info, run, overrides, include_training=True) as chosen:
+            yield _Images(len(chosen.samples), chosen.samples.pixels, chosen.samples)
+        return
+    # One label cannot score several values, so none is read.
+    pieces = (piece for source in open_inputs(data, checkpoint.info, overrides) for piece in source.pieces())
+    first = list(
+        islice((image for piece in pieces if piece.pixels is not None for image in piece.pixels), MOST_UNLABELLED)
+    )
+    if not first:
+        raise InputError(f"No image in {data} can be read.")
+    yield _Images(len(first), torch.stack(first).__getitem__, None)
 
 
-def _outcome(
-    checkpoint: Checkpoint, side: OriginalSide, gaps: LayerGaps, samples: Samples, size: int
-) -> dict[str, Any]:
+def _batches(positions: np.ndarray, size: int, fixed: int | None) -> Iterator[tuple[np.ndarray, int]]:
+    """Each batch, filled up to a fixed size, and how many of it count. Data is often sorted, so each draws on all."""
+    count = -(-len(positions) // size)
+    for own in (positions[first::count] for first in range(count)):
+        yield np.resize(own, fixed or len(own)), len(own)
+
+
+def _outcome(checkpoint: Checkpoint, gaps: LayerGaps, images: _Images, size: int, limit: float) -> dict[str, Any]:
     """Every image goes through the original, and through the predictor that `evaluate` and `predict` use."""
+    side, samples = gaps.side, images.samples
     card, origin, predictor = checkpoint.info.card, side.origin, predictor_from(checkpoint, "raw")
     parts: list[list[np.ndarray]] = []
-    with progress("Both", len(samples)) as advance, torch.no_grad():
-        for pixels, positions in _batches(samples, size, origin.feed.batch_size):
+    with progress("Both", images.count) as advance, torch.no_grad():
+        for positions, count in _batches(np.arange(images.count), size, origin.feed.batch_size):
+            pixels = images.pixels(positions)
             raw = side.outputs(side.tensors(gaps.fed(pixels), origin.outputs), len(pixels))
             ours = predictor(pixels).reshape(len(pixels), -1).double().numpy()
             alike = gaps.outputs(pixels) if origin.batch_statistics else ours
-            parts.append([positions, *(outputs[: len(positions)] for outputs in (raw, ours, alike))])
-            advance(len(positions))
+            parts.append([column[:count] for column in (positions, raw, ours, alike)])
+            advance(count)
     order, *joined = (np.concatenate(column) for column in zip(*parts, strict=True))
     raw, ours, alike = (outputs[order.argsort()] for outputs in joined)
     if (theirs := side.as_ours(raw)).shape != ours.shape:
@@ -134,37 +165,38 @@ def _outcome(
     if card.task == "classification":
         equal = int((ours.argmax(1) == theirs.argmax(1)).sum())
     else:
-        equal = int((np.abs(ours - theirs) <= OUTPUT_LIMIT * np.abs(theirs).max()).all(1).sum())
-    outputs = {"difference": side.gap(alike, raw), "limit": OUTPUT_LIMIT}
+        equal = int((np.abs(ours - theirs) <= limit * np.abs(theirs).max()).all(1).sum())
+    outputs = {"difference": side.gap(alike, raw), "limit": limit}
     return {
-        "count": len(samples),
-        "outputs": outputs | {"equal": equal, "equal_share": equal / len(samples)},
-        "scores_worse": bool(origin.batch_statistics) and _is_worse(card, ours, theirs, samples.targets),
+        "count": images.count,
+        "outputs": outputs | {"equal": equal, "equal_share": equal / images.count},
+        "scores_worse": bool(origin.batch_statistics) and _is_worse(card, ours, theirs, samples),
         "scores": {"tensorflow": _score(card, theirs, samples), "torchcorn": _score(card, ours, samples)},
     }
 
 
-def _is_worse(card: ModelCard, ours: np.ndarray, theirs: np.ndarray, targets: np.ndarray) -> bool:
+def _is_worse(card: ModelCard, ours: np.ndarray, theirs: np.ndarray, samples: Samples | None) -> bool:
     """Whether the import's errors exceed the original's on the same images, by more than chance and a hundredth."""
+    if samples is None:
+        return False
+    targets = samples.targets
     if card.task == "classification":
         errors, least = [(outputs.argmax(1) != targets).astype(float) for outputs in (ours, theirs)], 0.01
-    elif card.outputs == 1:
-        errors, least = [np.abs(outputs[:, 0] - targets) for outputs in (ours, theirs)], 0.01 * targets.std()
     else:
-        return False
+        errors, least = [np.abs(outputs[:, 0] - targets) for outputs in (ours, theirs)], 0.01 * targets.std()
     excess = errors[0] - errors[1]
     return bool(excess.mean() > max(least, 3 * excess.std() / len(excess) ** 0.5))
 
 
-def _score(card: ModelCard, outputs: np.ndarray, samples: Samples) -> dict[str, Any]:
-    if card.task == "regression" and card.outputs > 1:
-        return {}  # The data has one label for each image.
+def _score(card: ModelCard, outputs: np.ndarray, samples: Samples | None) -> dict[str, Any]:
+    if samples is None:
+        return {}
     with np.errstate(all="ignore"):
         verdicts = judge(card, outputs[:, 0] if card.task == "regression" else outputs, samples.targets, samples)
         return {key: value for key, value in scores_from(card, verdicts).items() if key in ("accuracy", "mae")}
 
 
-def _notes(checkpoint: Checkpoint, side: OriginalSide, size: int) -> Iterator[str]:
+def _notes(checkpoint: Checkpoint, side: OriginalSide, size: int, precision: str) -> Iterator[str]:
     origin = side.origin
     feed = origin.feed
     if feed.layer:
@@ -180,6 +212,8 @@ def _notes(checkpoint: Checkpoint, side: OriginalSide, size: int) -> Iterator[st
             f"{', standardised' * feed.standardise}. This cannot show that it was trained on pixels like those: "
             "a mistake there lowers both scores alike."
         )
+    if precision != "float32":
+        yield f"It computes in {precision} and the import in float32, so the limits are wider."
     if origin.feeds:
         yield "It is also fed " + ", ".join(f"{name} = {value}" for name, value in origin.feeds.items()) + "."
     if origin.bypass:

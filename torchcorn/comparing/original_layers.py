@@ -13,8 +13,6 @@ from torchcorn.comparing.original_side import OriginalSide
 from torchcorn.model.user_module import trained_network
 from torchcorn.runs.checkpoint import Checkpoint
 
-LAYER_LIMIT = 1e-4
-
 
 class LayerGaps:
     def __init__(self, checkpoint: Checkpoint, side: OriginalSide) -> None:
@@ -50,7 +48,7 @@ class LayerGaps:
         self._measure(pixels, theirs, self.accumulated, passes_theirs_on=False)
         self._measure(pixels, theirs, self.alone, passes_theirs_on=True)
 
-    def rows(self) -> list[dict[str, Any]]:
+    def rows(self, limit: float) -> list[dict[str, Any]]:
         """`before` lists the layers that lead to a row's own, and for which the original has no tensor."""
         unseen: dict[str, list[str]] = {}
         rows = []
@@ -66,7 +64,7 @@ class LayerGaps:
                 "before": before,
                 "tensor": self.twins[name][0] if name in self.twins else self.side.origin.outputs[0],
             }
-            rows.append(place | gaps | {"passed": self.alone[name] <= LAYER_LIMIT})
+            rows.append(place | gaps | {"passed": self.alone[name] <= limit})
         return rows
 
     def _measure(

@@ -58,7 +58,7 @@ class OriginalSide:
 
 
 def open_original(child: Child, model: StoredModel, origin: Origin, wanted: list[str], scratch: Path) -> dict[str, Any]:
-    """Have TensorFlow's process load what leads from the import's input to these tensors. It names its libraries."""
+    """Have TensorFlow's process load what leads from the import's input to these tensors. It names its precision."""
     if model.graph is None:
         raise InputError(f"{model.path} has no .meta file, so TensorFlow has no graph to run.")
     wires = {name: _find(model.graph, name, model.path) for name in (origin.feed.tensor, *wanted)}

@@ -16,8 +16,9 @@ from tensorflow.python.grappler import tf_optimizer
 # These keep state, but only in the session's memory. Any other operation that keeps some, or handles text, is refused.
 _CONTAINED = re.compile(
     r"Variable(V2|Shape)?|VarHandleOp|ReadVariableOp|ResourceGather|Assign\w*|Random\w*|TruncatedNormal|Tensor(Array|List)\w*"
-    r"|(Stateless)?(While|If)|(Stateful)?PartitionedCall|Assert|Const|CheckNumerics"
+    r"|(Stateless)?(While|If)|(Stateful)?PartitionedCall|Optional\w*|Assert|Const|CheckNumerics"
 )
+_PRODUCTS = ("Conv2D", "DepthwiseConv2dNative", "MatMul")
 
 
 class OriginalGraph:
@@ -33,7 +34,8 @@ class OriginalGraph:
 
         def own(tensor: str) -> str:
             name, _, port = tensor.rpartition(":")
-            return f"{names.get(name, name)}:{port}"
+            merged = re.fullmatch(r"(.*)/merge_(\d+)", name)  # torchcorn's name for an output of an If.
+            return f"{merged[1]}:{merged[2]}" if merged and name not in nodes else f"{names.get(name, name)}:{port}"
 
         self.wanted = {tensor: own(tensor) for tensor in wanted if own(tensor).rpartition(":")[0] in nodes}
         swaps = {own(after): own(before) for after, before in plan["bypass"].items()}
@@ -54,6 +56,8 @@ class OriginalGraph:
                 for op in graph.get_operations()
                 if op.type.startswith(("Variable", "VarHandle")) and op.type != "VariableShape"
             ]
+        types = {tensor.dtype.name for op in graph.get_operations() if op.type in _PRODUCTS for tensor in op.outputs}
+        self.precision = next((name for name in ("bfloat16", "float16") if name in types), "float32")
         self.session = tf.Session(graph=graph, config=config)
         self.session.run(loads)
 

@@ -32,18 +32,19 @@ class OriginalPeer:
 
     def start(self, threads: int) -> dict[str, Any]:
         self.config = tf.ConfigProto(intra_op_parallelism_threads=threads, device_count={"GPU": 0})
+        self.config.graph_options.rewrite_options.disable_meta_optimizer = True  # It may fuse a wanted tensor away.
         tf.config.experimental.set_visible_devices([], "GPU")
         return {"version": tf.__version__}
 
     @_explained
     def open_graph(self, **plan: Any) -> dict[str, Any]:
         self.model = OriginalGraph(self.config, **plan)
-        return {}
+        return {"precision": self.model.precision}
 
     @_explained
     def open_keras(self, **plan: Any) -> dict[str, Any]:
         self.model = OriginalKeras(**plan)
-        return {"keras": self.model.version}
+        return {"keras": self.model.version, "precision": "float32"}
 
     @_explained
     def run(self, images: np.ndarray, wanted: list[str]) -> dict[str, Any]:
