@@ -180,4 +180,7 @@ def test_a_released_model_finds_its_training_records_or_refuses(released):
         with pytest.raises(torchcorn.InputError, match="cannot tell which of these images it has seen"):
             torchcorn.evaluate(lost, photos)
     assert torchcorn.evaluate(model, photos, include_training=True)["scored"] == "unchecked"
+    for name in ("dry", "wet"):
+        save(released / "few" / name / "a.jpg", noise(name, 40))
+    assert torchcorn.evaluate(model, released / "few")["scored"] == "unchecked"
     assert torchcorn.train(run / "recipe.toml", photos, released / "new", [f"train.start_from={run}"])["test"] is None

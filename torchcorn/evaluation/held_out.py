@@ -122,7 +122,9 @@ def _last_split(source: DataSource, info: RunInfo, settings: Data, insists_on_gr
 
 def _choose(samples: Samples, info: RunInfo, include_training: bool) -> Chosen:
     if UNKNOWN in info.seen:
-        if include_training:
+        manifest = samples.dataset.manifest
+        count = sum(split.count for split in manifest.splits.values()) if manifest else len(samples)
+        if include_training or (info.data and count < info.data.count):  # Too few to be its data, grown or resplit.
             return Chosen(samples, "unchecked")
         raise InputError(
             "This model, or the one that it started from, was trained by version 0.1.0, and the records that it was "
