@@ -55,12 +55,7 @@ def command(checkpoint: Path, run: Path, as_json: bool, **options: Any) -> None:
         print_table(["here", "in TensorFlow"], imported.variables.items())
     parts = ["weights", *["averages"] * imported.averages, *["optimizer state"] * imported.optimizer_slots]
     lines = [
-        *[
-            "On the data, with the first line chosen:"
-            if imported.evidence and imported.evidence[0].verdict == "chosen"
-            else "On the data:"
-        ]
-        * bool(imported.evidence),
+        *["On the data:"] * bool(imported.evidence),
         *evidence_lines(imported.evidence),
         *[f"The outputs are, in order: {some_of(imported.classes, 30)}"] * bool(imported.evidence and imported.classes),
         f"Imported {', '.join(parts)} at step {imported.step:,} from {imported.source}",

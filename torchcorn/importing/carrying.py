@@ -89,7 +89,8 @@ def carry_state(
         each for each in variables if each.is_trained and frozen.isdisjoint((each.key, each.key.rpartition(".")[0]))
     ]
     slots = _optimizer_slots(recipe, trained, weights, tensors, training)
-    if slots_of(recipe) and not slots:
+    is_said = any("the optimizer's state" in gap or "the loss, the optimizer" in gap for gap in unsaid)
+    if slots_of(recipe) and not slots and not is_said:
         unsaid.append("the optimizer's state: the files hold none for it, so it starts afresh")
 
     step = _stored_step(recipe, tensors, training)
@@ -97,7 +98,9 @@ def carry_state(
     if step is None:
         step = updates if updates is not None else step_in_name or 0
         origin = "Adam's count of updates" if updates is not None else "the number in its name" if step else "zero"
-        unsaid.append(f"the step: the files hold none, so {origin} stands in for it ({step:,})")
+        unsaid += [f"the step: the files hold none, so {origin} stands in for it ({step:,})"] * (
+            step > 0 or not is_said
+        )
     if slots and recipe.optimizer.type in ("adam", "adamw"):
         slots |= {f"{each.key}/step": torch.tensor(float(step if updates is None else updates)) for each in trained}
     return Checkpoint(step, info, state, averaged, slots)

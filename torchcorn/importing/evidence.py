@@ -1,21 +1,24 @@
 """What labelled images show of how a model was fed, and of the order of its classes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
 
+from torchcorn.data.samples import evenly_spaced
 from torchcorn.errors import InputError, some_of
 from torchcorn.evaluation.class_order import better_order
 from torchcorn.importing.preparation import Preparation
 
-_SCREENED = 100  # Images on which every combination is tried. The best and its neighbours then get all.
+# Images in each round: for every combination, for the best and its neighbours, and for those still in doubt.
+_ROUNDS = (100, 400, 2000, 10_000)
 _SURE = 3.0  # Standard errors.
 _WORST_LOSS = 5.0  # One confident mistake must not outweigh the rest.
 _DOUBT = 1e-3  # The share of labels taken to be wrong. It tells against logits in the thousands, even if all are right.
+_MOST_SHOWN = 12
 _ASPECTS = {"pixels": "the pixel range", "channel_order": "RGB or BGR", "fit": "how images were brought to size"}
 
 Outputs = Callable[[Preparation, np.ndarray], np.ndarray]  # For the images at these positions.
@@ -29,13 +32,14 @@ class Finding:
     images: int
     accuracy: float | None  # None for values.
     loss: float  # Cross-entropy, at most 5 an image; or the mean absolute error.
-    verdict: str  # "chosen", "ruled out" or "not ruled out".
+    verdict: str  # "chosen", "possible" or "ruled out".
 
 
 @dataclass(frozen=True)
 class Settled:
     preparation: Preparation | None  # None where the data shows nothing.
-    order: np.ndarray | None  # The model's output for each label.
+    # For classes: the model's output for each label, and the labels and answers that show it.
+    order: tuple[np.ndarray, np.ndarray, np.ndarray] | None
     findings: tuple[Finding, ...] = ()
     gaps: tuple[str, ...] = ()
 
@@ -43,6 +47,7 @@ class Settled:
 @dataclass(frozen=True)
 class _Result:
     outputs: np.ndarray
+    targets: np.ndarray
     losses: np.ndarray
     hits: np.ndarray | None
     order: np.ndarray | None
@@ -61,70 +66,69 @@ class _Result:
 def weigh(
     outputs: Outputs,
     targets: np.ndarray,
-    choices: dict[str, Sequence[Any]],
+    choices: Mapping[str, Sequence[Any]],
     given: dict[str, Any],
     base: Preparation,
     is_regression: bool,
 ) -> Settled:
     """`choices` lists what each aspect may be, the usual first. `given` holds those that the user has stated."""
-    few = np.unique(np.linspace(0, len(targets) - 1, _SCREENED).astype(int))
-    every = np.arange(len(targets))
 
-    def result(preparation: Preparation, positions: np.ndarray) -> _Result:
-        return _scored(outputs(preparation, positions), targets[positions], is_regression)
+    def tried(preparations: Iterable[Preparation], count: int) -> dict[Preparation, _Result]:
+        positions = evenly_spaced(len(targets), count)
+        return {each: _scored(outputs(each, positions), targets[positions], is_regression) for each in preparations}
 
     combinations = [replace(base, **dict(zip(choices, each, strict=True))) for each in product(*choices.values())]
-    screened = {each: result(each, few) for each in combinations}
-    results = screened if len(few) == len(every) else {}
-    best = min(screened, key=lambda each: screened[each].losses.mean())
-    for _ in choices:
-        rivals = [
-            best,
-            replace(best, **given),
-            *(replace(best, **{name: each}) for name in choices for each in choices[name]),
-        ]
-        results |= {each: result(each, every) for each in rivals if each not in results}
-        standing = [each for each in results if not any(other.rules_out(results[each]) for other in results.values())]
-        best, before = min(standing or results, key=lambda each: round(results[each].losses.mean(), 5)), best
-        if best == before:
-            break
-    if not _is_informative(results[best], targets):
-        return Settled(None, None, _findings(results, None, choices))
-    allowed = [
-        each for each in results if each == replace(each, **given) and not results[best].rules_out(results[each])
-    ]
+    results = tried(combinations, _ROUNDS[0])
+    best = _best(results)
+    if len(targets) > _ROUNDS[0]:
+        results = {}
+        for _ in choices:  # The best and its neighbours, until no neighbour is better.
+            near = [
+                best,
+                replace(best, **given),
+                *(replace(best, **{name: each}) for name in choices for each in choices[name]),
+            ]
+            results |= tried([each for each in dict.fromkeys(near) if each not in results], _ROUNDS[1])
+            best = _best(results)
+    if not _is_informative(results[best]):
+        return Settled(None, None, _findings(results, None, results, choices))
+    standing = {each: result for each, result in results.items() if not results[best].rules_out(result)}
+    for count in (count for before, count in pairwise(_ROUNDS[1:]) if len(targets) > before):
+        if not all(result.is_like(results[best]) for result in standing.values()):
+            results |= (standing := tried(standing, count))
+            best = _best(standing)
+            standing = {each: result for each, result in standing.items() if not results[best].rules_out(result)}
+    table = "".join(f"\n{line}" for line in evidence_lines(_findings(results, best, standing, choices)))
+    allowed = {each: result for each, result in standing.items() if each == replace(each, **given)}
     if not allowed:
         wrong = [name for name in given if given[name] != getattr(best, name)]
         theirs, ours = (" ".join(each.option(name) for name in wrong) for each in (replace(best, **given), best))
-        raise InputError(
-            f"The data contradicts {theirs}: the model does far better with {ours}.{_table(results, best, choices)}"
-        )
-    chosen = min(
-        allowed,
-        key=lambda each: (
-            not results[each].is_like(results[best]),
-            [choices[name].index(getattr(each, name)) for name in choices]
-            if results[each].is_like(results[best])
-            else [results[each].losses.mean()],
-        ),
-    )
-    gaps = []
-    for name in (name for name in choices if name not in given):
-        open_ones = [
-            each
-            for each in allowed
-            if getattr(each, name) != getattr(chosen, name) and not results[each].is_like(results[chosen])
-        ]
-        options = list(dict.fromkeys(each.option(name) for each in (chosen, *open_ones)))
-        if open_ones and (name == "pixels" or getattr(chosen, name) != choices[name][0]):
+        raise InputError(f"The data contradicts {theirs}: the model does far better with {ours}.{table}")
+    leader = allowed[_best(allowed)]
+    chosen = next(each for each in combinations if each in allowed and allowed[each].is_like(leader))
+    gaps = list(_doubts(chosen, [each for each in allowed if not allowed[each].is_like(leader)], choices, table))
+    found = results[chosen]
+    order = None if found.order is None else (found.order, found.targets, found.outputs.argmax(1))
+    return Settled(chosen, order, _findings(results, chosen, standing, choices), tuple(gaps))
+
+
+def _best(results: dict[Preparation, _Result]) -> Preparation:
+    standing = [each for each in results if not any(other.rules_out(results[each]) for other in results.values())]
+    return min(standing or results, key=lambda each: results[each].losses.mean())
+
+
+def _doubts(
+    chosen: Preparation, rivals: list[Preparation], choices: Mapping[str, Sequence[Any]], table: str
+) -> Iterator[str]:
+    """RGB and plain resizing are what torchcorn does unasked, so where they lead, a doubt is only listed."""
+    for name in choices:
+        first, *others = dict.fromkeys(each.option(name) for each in (chosen, *rivals))
+        if others and (name == "pixels" or getattr(chosen, name) != choices[name][0]):
             raise InputError(
-                f"The data does not settle {_ASPECTS[name]}. Give {' or '.join(options)}."
-                + _table(results, best, choices)
+                f"The data does not settle {_ASPECTS[name]}. Give {first} or {' or '.join(others)}.{table}"
             )
-        gaps += [
-            f"{_ASPECTS[name]}: {options[0]} did best, but the data does not rule out {some_of(options[1:])}"
-        ] * bool(open_ones)
-    return Settled(chosen, results[chosen].order, _findings(results, chosen, choices), tuple(gaps))
+        if others:
+            yield f"{_ASPECTS[name]}: {first} did best, but the data does not rule out {some_of(others)}"
 
 
 def unclear_classes(guesses: np.ndarray, labels: np.ndarray, order: np.ndarray) -> list[int]:
@@ -141,14 +145,14 @@ def unclear_classes(guesses: np.ndarray, labels: np.ndarray, order: np.ndarray) 
 def _scored(outputs: np.ndarray, targets: np.ndarray, is_regression: bool) -> _Result:
     outputs = np.nan_to_num(outputs.astype(np.float64), nan=0.0, posinf=1e30, neginf=-1e30)
     if is_regression:
-        return _Result(outputs, np.abs(outputs[:, 0] - targets), None, None)
+        return _Result(outputs, targets, np.abs(outputs[:, 0] - targets), None, None)
     guesses, count = outputs.argmax(1), outputs.shape[1]
     order = better_order(guesses, targets, count)
     order = np.arange(count) if order is None else order
     shifted = outputs - outputs.max(1, keepdims=True)
     surprise = np.log(np.exp(shifted).sum(1, keepdims=True)) - shifted
     losses = surprise[np.arange(len(targets)), order[targets]] + _DOUBT * surprise.mean(1)
-    return _Result(outputs, np.minimum(losses, _WORST_LOSS), guesses == order[targets], order)
+    return _Result(outputs, targets, np.minimum(losses, _WORST_LOSS), guesses == order[targets], order)
 
 
 def _in_errors(differences: np.ndarray) -> float:
@@ -156,7 +160,8 @@ def _in_errors(differences: np.ndarray) -> float:
     return float(differences.sum() / (math.sqrt(np.square(differences).sum()) or 1))
 
 
-def _is_informative(result: _Result, targets: np.ndarray) -> bool:
+def _is_informative(result: _Result) -> bool:
+    targets = result.targets
     if result.hits is None:
         return _in_errors(np.abs(targets - np.median(targets)) - result.losses) > _SURE
     chance = np.bincount(targets).max() / len(targets)
@@ -164,20 +169,19 @@ def _is_informative(result: _Result, targets: np.ndarray) -> bool:
 
 
 def _findings(
-    results: dict[Preparation, _Result], chosen: Preparation | None, choices: dict[str, Sequence[Any]]
+    results: dict[Preparation, _Result],
+    chosen: Preparation | None,
+    standing: Container[Preparation],
+    choices: Mapping[str, Sequence[Any]],
 ) -> tuple[Finding, ...]:
     def finding(preparation: Preparation, result: _Result) -> Finding:
         options = " ".join(preparation.option(name) for name in choices if len(choices[name]) > 1 or name == "pixels")
-        is_out = chosen is not None and any(other.rules_out(result) for other in results.values())
-        verdict = "chosen" if preparation == chosen else "ruled out" if is_out else "not ruled out"
+        verdict = "chosen" if preparation == chosen else "possible" if preparation in standing else "ruled out"
         accuracy = None if result.hits is None else float(result.hits.mean())
         return Finding(options, len(result.losses), accuracy, float(result.losses.mean()), verdict)
 
-    return tuple(
-        sorted((finding(*each) for each in results.items()), key=lambda each: (each.verdict != "chosen", each.loss))[
-            :12
-        ]
-    )
+    findings = (finding(*each) for each in results.items())
+    return tuple(sorted(findings, key=lambda each: (each.verdict, -each.images, each.loss))[:_MOST_SHOWN])
 
 
 def evidence_lines(findings: Sequence[Finding]) -> list[str]:
@@ -187,10 +191,6 @@ def evidence_lines(findings: Sequence[Finding]) -> list[str]:
         for each in findings
     ]
     return [
-        f"  {each.options:{width}}  {score} on {each.images:,} images"
+        f"  {each.options:{width}}  {score} on {each.images:,} images: {each.verdict}"
         for each, score in zip(findings, scores, strict=True)
     ]
-
-
-def _table(results: dict[Preparation, _Result], best: Preparation, choices: dict[str, Sequence[Any]]) -> str:
-    return "".join(f"\n{line}" for line in evidence_lines(_findings(results, best, choices)))

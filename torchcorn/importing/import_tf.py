@@ -1,5 +1,6 @@
 """A TensorFlow or Keras model becomes a run, with no TensorFlow installed."""
 
+import dataclasses
 import logging
 import os
 from collections.abc import Iterable, Sequence
@@ -16,13 +17,14 @@ from torchcorn.errors import InputError
 from torchcorn.importing.agreement import fitted_recipe, recipe_shape, same_layers
 from torchcorn.importing.carrying import carry_state
 from torchcorn.importing.evidence import Finding
+from torchcorn.importing.keras_training import keras_gives_values, keras_training
 from torchcorn.importing.lowering.inlets import OpenShape
 from torchcorn.importing.lowering.values import StoredWeight
 from torchcorn.importing.matching import match_variables, parameters_in
 from torchcorn.importing.preparation import IMAGENET, Fitting, Image
 from torchcorn.importing.provenance import origin_of
 from torchcorn.importing.recovery import choose_head, recover_recipe
-from torchcorn.importing.settling import resize_for, settle
+from torchcorn.importing.settling import settle
 from torchcorn.importing.tracing.graph_layers import FoundNetwork, find_network
 from torchcorn.importing.tracing.graph_training import FoundTraining, read_training
 from torchcorn.importing.trial_data import TrialData, open_trial_data
@@ -31,6 +33,7 @@ from torchcorn.recipe.files import RecipeSource, dump_recipe, load_recipe
 from torchcorn.recipe.layer_rules import Learned, pair
 from torchcorn.recipe.settings import Model, Recipe
 from torchcorn.recipe.shapes import place_layers
+from torchcorn.records.layouts.class_names import class_value
 from torchcorn.records.layouts.layout import Layout
 from torchcorn.records.photos import Resize
 from torchcorn.runs.card import ModelCard, RunInfo
@@ -38,8 +41,8 @@ from torchcorn.runs.checkpoint import Checkpoint
 from torchcorn.runs.folder import Run
 from torchcorn.runs.origin import ORIGIN_FILE, Origin
 from torchcorn.terminal import printable
-from torchcorn.tf_files.nodes import Graph
-from torchcorn.tf_files.opening import open_model
+from torchcorn.tf_files.any_form import open_model
+from torchcorn.tf_files.nodes import Graph, upstream
 from torchcorn.tf_files.stored_model import StoredModel
 
 logger = logging.getLogger(__name__)
@@ -130,7 +133,6 @@ def import_tf(
     unsaid, card = [*model.notes, *mapped.gaps], _card(mapped)
     if card.task == "classification" and not card.named:
         unsaid.append("the class names: the files hold none, so classes go by number; --classes or --data gives them")
-    _warn_of_unused(model, mapped.weights)
     info = RunInfo(recipe=_with_names(mapped, card), card=card)
     imported = carry_state(info, mapped.weights, model.tensors, mapped.training, model.step, mapped.pixels, unsaid)
     _write_run(folder, imported, model, mapped.origin and replace(mapped.origin, step=imported.step), unsaid)
@@ -151,45 +153,49 @@ def import_tf(
 
 
 def _from_graph(model: StoredModel, graph: Graph, request: _Request) -> _Mapped:
-    own = request.recipe or load_recipe(
-        Recipe(model=Model()), [each for each in request.overrides if each.strip().startswith(("data.", "model.task"))]
-    )
+    early = [each for each in request.overrides if each.strip().startswith(("data.", "model.task"))]
+    own = request.recipe or load_recipe(Recipe(model=Model()), early)
     network, data = _network_and_data(model, graph, request, own)
-    is_stated = request.recipe or any(each.strip().startswith("model.task") for each in request.overrides)
-    has_two = (
-        data is not None
-        and data.labels is not None
-        and network.end.shape == (1,)
-        and (len(data.classes or ()) == 2 or (data.classes is None and set(data.labels.tolist()) == {0, 1}))
-    )
-    head = choose_head(
-        network, own.model.task == "classification" if is_stated else bool(request.classes or has_two) or None
-    )
+    if keras_gives_values(model) and network.use == "unknown":
+        network = dataclasses.replace(network, use="values")
+    head = choose_head(network, _wants_classes(request, own, data if network.end.shape == (1,) else None))
     _check_class_count(request.classes, head.is_regression, head.end.shape[0])
-    training = read_training(network, head.is_regression) if model.compiled is None else FoundTraining()
-    if request.recipe and "pixels" not in request.given and not data:
-        given = request.given | fitted_recipe(request.recipe, network, head)
+    if model.form == "Keras file" or model.compiled:
+        training = keras_training(model, network, head.is_regression)
     else:
-        given = request.given
+        training = read_training(network, head.is_regression)
+    given = request.given
+    if request.recipe and "pixels" not in given and not data:
+        given = given | fitted_recipe(request.recipe, network, head)
     answers = settle(network, head, given, request.classes, data)
     recovered = recover_recipe(network, head, training, answers.preparation)
-    recipe, shape = load_recipe(recovered.recipe, request.overrides if request.recipe is None else ()), recovered.shape
     if request.recipe:
         recipe, shape = recipe_shape(request.recipe, recovered)
+    else:
+        recipe, shape = load_recipe(recovered.recipe, request.overrides), recovered.shape
     names = same_layers(recipe, shape, recovered)
-    weights = {
-        f"{names[key.rpartition('.')[0]]}.{key.rpartition('.')[2]}": each for key, each in recovered.weights.items()
-    }
-    resize = resize_for(answers.preparation, network.inlet.image)
-    resize = replace(resize, height=shape[0], width=shape[1], fit=recipe.data.fit)
-    origin = origin_of(model, network, head, recovered, answers.preparation, names, 0)
+    parts = ((key.rpartition("."), weight) for key, weight in recovered.weights.items())
+    weights = {f"{names[layer]}.{part}": weight for (layer, _, part), weight in parts}
+    read = upstream(end.wire.node for end in network.choice.heads)
+    _warn_of_unused(model, {node.name for node in read} | {weight.name for weight in weights.values()})
+    resize = Resize(*shape, fit=recipe.data.fit)
+    origin = origin_of(model, network, head, recovered, answers.preparation, names)
     if shape != recovered.shape:
         origin = replace(origin, feed=replace(origin.feed, crop=pair(recipe.input.crop) if recipe.input.crop else None))
     gaps = [*answers.gaps, *(network.notes if request.recipe else recovered.gaps)]
-    pixels = data.pixels(resize) if data else None
+    pixels = data.pixels(resize) if data and any(made.statistics for made in network.layers) else None
     return _Mapped(
         recipe, resize, recovered.outputs, weights, answers.classes, gaps, training, pixels, answers.findings, origin
     )
+
+
+def _wants_classes(request: _Request, own: Recipe, data: TrialData | None) -> bool | None:
+    """What the options say; or, of a network with one output, that `data` has two classes."""
+    if request.recipe or any(each.strip().startswith("model.task") for each in request.overrides):
+        return own.model.task == "classification"
+    labels = [] if data is None or data.labels is None else data.labels.tolist()
+    is_named_by_values = data is not None and all(class_value(name) not in (None, 0, 1) for name in data.classes or "0")
+    return bool(request.classes) or (set(labels) == {0, 1} and not is_named_by_values) or None
 
 
 def _network_and_data(
@@ -226,6 +232,7 @@ def _from_recipe(model: StoredModel, request: _Request) -> _Mapped:
     sizes = [f"data.size={list(shape[:2])}", f"data.channels={1 if shape[2] == 1 else 3}"] * (shape != own)
     recipe = load_recipe(recipe, [*sizes, f"input.range=[{fed[0]}, {fed[1]}]"])
     weights, outputs = match_variables(recipe, shape, model.tensors)
+    _warn_of_unused(model, {weight.name for weight in weights.values()})
     _check_class_count(request.classes, recipe.model.task == "regression", outputs)
     gaps = ["whether the recipe's layers and scaling are the original's: there is no .meta graph to check them by"]
     return _Mapped(recipe, Resize(*shape, fit=recipe.data.fit), outputs, weights, request.classes, gaps)
@@ -260,11 +267,8 @@ def _with_names(mapped: _Mapped, card: ModelCard) -> Recipe:
     return replace(mapped.recipe, model=replace(mapped.recipe.model, layers=tuple(layers)))
 
 
-def _warn_of_unused(model: StoredModel, weights: dict[str, StoredWeight]) -> None:
-    used = {leaf.node.name for weight in weights.values() for leaf in weight.known.leaves()} | {
-        each.name for each in weights.values()
-    }
-    unused = [name for name in parameters_in(model.tensors) if name not in used and "moving_" not in name]
+def _warn_of_unused(model: StoredModel, used: set[str]) -> None:
+    unused = [name for name in parameters_in(model.tensors) if name not in used]
     if unused and model.form == "checkpoint":
         logger.warning("Left out %d variables outside this network, such as %s.", len(unused), ", ".join(unused[:3]))
 

@@ -3,9 +3,6 @@
 import os
 from typing import Any
 
-import numpy as np
-
-from torchcorn.importing.lowering.arranging import own_layout
 from torchcorn.importing.lowering.values import in_order
 from torchcorn.importing.preparation import Preparation
 from torchcorn.importing.recovery import Head, InputStage, Recovered
@@ -22,7 +19,6 @@ def origin_of(
     recovered: Recovered,
     preparation: Preparation,
     names: dict[str, str],
-    step: int,
 ) -> Origin:
     """`names` has the run's name for each layer of the recovered recipe."""
     heads = network.choice.heads
@@ -35,7 +31,7 @@ def origin_of(
     return Origin(
         path=os.fsencode(model.path),
         form=model.form,
-        step=step,
+        step=0,
         feed=_feed(network, recovered, preparation, names),
         outputs=tuple(str(end.wire) for end in heads),
         ending="softmax" if network.had_softmax else head.ending,
@@ -53,9 +49,7 @@ def origin_of(
 def _feed(network: FoundNetwork, recovered: Recovered, preparation: Preparation, names: dict[str, str]) -> Feed:
     inlet = network.inlet
     wire, flow = network.delivery or (inlet.wire, inlet.flow())
-    first = flow.channels_first if network.delivery and flow.made.kind != "input" else inlet.channels_first
-    if network.delivery and flow.view is not None and not first:
-        first = bool(np.array_equal(own_layout(flow.view, len(flow.shape), True).ravel(), np.arange(flow.view.size)))
+    first = flow.view is not None
     fields: dict[str, Any] = {"tensor": str(wire), "shape": flow.shape, "channels_first": first}
     fields["batch_size"] = None if flow.images and flow.images.is_open else flow.count
     if flow.made in recovered.names:

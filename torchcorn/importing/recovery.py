@@ -147,6 +147,7 @@ def recover_recipe(network: FoundNetwork, head: Head, training: FoundTraining, p
         *training.gaps,
     ]
     gaps += [f"the output {end.wire.node.name}: it is taken for an aid to training" for end in network.choice.left_out]
+    gaps += ["which part a random crop takes: training draws one here too, and prediction takes the centre"] * is_random
     gaps += ["train.batch_size: the graph does not state it"] * (not batch_size)
     return Recovered(recipe, shape, head.end.shape[0], weights, named, stages, tuple(gaps))
 

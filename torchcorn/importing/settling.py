@@ -11,6 +11,7 @@ from torchcorn.data.samples import batch_size_for
 from torchcorn.errors import InputError, some_of
 from torchcorn.importing.carrying import network_with
 from torchcorn.importing.evidence import Finding, Outputs, evidence_lines, unclear_classes, weigh
+from torchcorn.importing.lowering.inlets import PLACEHOLDERS
 from torchcorn.importing.preparation import IMAGENET, USUAL_RANGES, Image, Preparation
 from torchcorn.importing.recovery import Head, recover_recipe
 from torchcorn.importing.tracing.graph_layers import FoundNetwork
@@ -49,18 +50,22 @@ def settle(
         raise InputError(
             f"--fit {given['fit']} needs --data whose images are all of one size, {than} than the graph's."
         )
+    fed = given.get("pixels", (0, 255))
+    if inlet.is_bytes and inlet.wire.node.op in PLACEHOLDERS and fed not in ((0, 255), (255, 0)):
+        raise InputError(
+            f"{inlet.wire.node} takes bytes, from 0 to 255, so leave out {Preparation(fed).option('pixels')}."
+        )
     for name, value in given.items():
         choices[name] += [value] * (value not in choices[name])
     base, findings, gaps = Preparation((0, 255), size=size), tuple[Finding, ...](), list[str]()
     targets, problem = _targets(data, head, classes) if data else (None, "")
     if data and targets is not None:
         outputs = _outputs(network, head, data)
-        settled = weigh(outputs, targets, dict(choices), given, base, head.is_regression)
+        settled = weigh(outputs, targets, choices, given, base, head.is_regression)
         findings = settled.findings
         if settled.preparation:
             if settled.order is not None:
-                guesses = outputs(settled.preparation, np.arange(len(targets))).argmax(1)
-                classes = _class_names(data, classes, settled.order, targets, guesses)
+                classes = _class_names(data, classes, *settled.order)
             return Answers(settled.preparation, classes, findings, settled.gaps)
         problem = f"On these {len(targets):,} images, no way of feeding the model does clearly better than chance."
     if "pixels" not in given and not inlet.is_bytes:

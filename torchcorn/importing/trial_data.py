@@ -1,5 +1,6 @@
 """Some of the user's images, for `--data`: from records, sets of arrays or photos, with labels where they have any."""
 
+import math
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,6 +16,7 @@ from torchcorn.data.dataset import TFRecordDataset
 from torchcorn.data.opening import open_records
 from torchcorn.data.samples import evenly_spaced
 from torchcorn.errors import InputError
+from torchcorn.importing.preparation import Image
 from torchcorn.packing.kinds import read_source
 from torchcorn.packing.label_files.label_columns import LabelOptions
 from torchcorn.recipe.settings import Data
@@ -24,7 +26,7 @@ from torchcorn.records.photos import Resize, load_photo, load_photos, photo_file
 from torchcorn.records.sources.locate import find_splits, holds_records
 from torchcorn.spelling import recipe_keys
 
-Image = tuple[int, int, int]
+_MOST_VALUES = 2**25
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,8 @@ class TrialData:
 
 @recipe_keys()
 def open_trial_data(source: str | os.PathLike[str], settings: Data, wanted: Image | None) -> TrialData:
-    """Up to 1,000 images, or 300 large ones, spread over the labels. `wanted` is the graph's shape, if it has one."""
-    most = 1000 if wanted and wanted[0] * wanted[1] <= 64 * 64 else 300
+    """From 1,000 large images to 10,000 small ones, spread over the labels. `wanted` is the graph's shape, if known."""
+    most = int(np.clip(_MOST_VALUES // math.prod(wanted or (224, 224, 3)), 1000, 10_000))
     return _records(source, settings, wanted, most) if holds_records(source) else _photos(Path(source), settings, most)
 
 
@@ -79,10 +81,10 @@ def _photos(folder: Path, settings: Data, most: int) -> TrialData:
             raise
         chosen = [files[position] for position in evenly_spaced(len(files), most)]
         return TrialData(_loader(chosen), _common_shape(chosen), problem=str(error))
-    inlets = [inlet for inlet in found.inlets if inlet.split == "test"] or found.inlets
+    entries = [entry for entry in found.entries if entry.split == "test"] or found.entries
     numbers = {name: number for number, name in enumerate(found.classes)}
-    labels = np.array([numbers[inlet.class_name] for inlet in inlets])
-    images = [inlets[position].image for position in _chosen(labels, most)]
+    labels = np.array([numbers[entry.class_name] for entry in entries])
+    images = [entries[position].image for position in _chosen(labels, most)]
     shape = found.shape or _common_shape(images)
     return TrialData(_loader(images), shape, labels[_chosen(labels, most)], tuple(found.classes))
 

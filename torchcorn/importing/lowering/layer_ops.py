@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from torchcorn.importing.lowering.arranging import held, is_permutation, make
+from torchcorn.importing.lowering.arranging import held, make
 from torchcorn.importing.lowering.formula_ops import augmentation, each_element, formula, layer_of, settle
 from torchcorn.importing.lowering.values import (
     BatchMoments,
@@ -134,17 +134,10 @@ def _matrix_product(node: Node, flow: Value, matrix: Value) -> Flow:
         weights = {"weight": StoredWeight(known, lambda array: (array.T if is_turned else array)[None, None])}
         made = make("conv", layer_of(cells, node), node, weights, channels=units, kernel=1, bias=False)
         return replace(held(made, flow), shape=(*flow.shape[:-1], units))
-    layer, order = source.made, None
-    if not is_permutation(source):
-        layer = layer_of(source, node, None, False)
-    elif source.view is not None:
-        order = np.argsort(source.view.ravel())  # The weights' rows move, in place of the values.
-
-    def arrange(array: np.ndarray) -> np.ndarray:
-        array = array.T if is_turned else array
-        return array if order is None else array[order]
-
-    return held(make("dense", layer, node, {"weight": StoredWeight(known, arrange)}, units=units, bias=False), flow)
+    layer = source.made if source.view is None else layer_of(source, node)
+    layer = layer.inputs[0] if layer.kind == "flatten" else layer
+    weights = {"weight": StoredWeight(known, np.transpose if is_turned else np.asarray)}
+    return held(make("dense", layer, node, weights, units=units, bias=False), flow)
 
 
 def _pool(node: Node, flow: Flow, *window: Value) -> Flow:

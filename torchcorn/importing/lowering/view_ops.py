@@ -56,6 +56,9 @@ def _reshape(node: Node, flow: Flow, target: Value) -> Flow:
     source = settle(flow)
     first, *rest = sizes.array.ravel().tolist() or [1]
     other_first, *other_rest = sizes.for_other_batch().ravel().tolist() or [1]
+    if source.view is not None and len(source.shape) in (3, 4) and len(rest) < 2 and math.prod(source.shape[:-3]) == 1:
+        # Once flat, a crop or another order of the axes could only be told as a long list.
+        source = replace(source, made=layer_of(source, node), view=None)
     if source.count == 1 or source.images is None:
         return viewed(source, source.positions().reshape(sizes.array.ravel().tolist()))
     images = source.images

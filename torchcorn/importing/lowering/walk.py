@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from torchcorn.errors import InputError
-from torchcorn.importing.lowering.arranging import viewed
+from torchcorn.importing.lowering.arranging import arranged, held, viewed
 from torchcorn.importing.lowering.formula_ops import FORMULA_OPS, label, settle
 from torchcorn.importing.lowering.inlets import PLACEHOLDERS, Inlet, inlet_at, is_source, look_for_shape
 from torchcorn.importing.lowering.layer_ops import LAYER_OPS
@@ -222,7 +222,7 @@ class Walk:
         value = self._need(earlier)
         if isinstance(value, Flow) and is_delivery(wire.node):
             self._look_for_shape(wire, [value])
-            value = replace(settle(value), wire=wire)
+            value = replace(_laid_out(settle(value), wire.node), wire=wire)
             self.deliveries.append((wire, value))
         return value
 
@@ -250,6 +250,14 @@ class Walk:
 
 def is_known_operation(op: str) -> bool:
     return op in OPS or op in FOLDS
+
+
+def _laid_out(flow: Held, node: Node) -> Held:
+    """What a pipeline hands over is a layer's whole output, or the image as it came, so that it can be fed."""
+    came = flow.made.settings["inlet"].flow().positions() if flow.made.kind == "input" else None
+    if flow.view is None or (came is not None and np.array_equal(came.ravel(), flow.view.ravel())):
+        return flow
+    return held(arranged(flow, node, None, flow.channels_first), flow, None, flow.channels_first)
 
 
 def _draw(wire: Wire, operands: list[Value]) -> Value:

@@ -1,6 +1,5 @@
 """Where a graph's network ends, and which of several to import: the one that was trained."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -51,6 +50,17 @@ class Choice:
     left_out: tuple[End, ...] = ()
 
 
+@dataclass(eq=False)
+class _Network:
+    kernels: frozenset[Node]
+    nodes: set[Node]
+    ends: list[End]  # The likeliest first.
+
+    @property
+    def end(self) -> End:
+        return self.ends[0]
+
+
 def choose_network(model: StoredModel, graph: Graph, output: str | None) -> Choice:
     products = _products(graph)
     if not products:
@@ -61,60 +71,54 @@ def choose_network(model: StoredModel, graph: Graph, output: str | None) -> Choi
     if output is not None:
         ends = list(_ends(graph, products, learned, set(graph.nodes), ()))
         return Choice(tuple(_named_end(graph, name.strip(), learned, ends) for name in output.split(",")))
-    _refuse_detector(graph, learned)
+    _refuse_detector(graph)
     stated = [wire for wire in model.outputs if wire.node in learned]
-    ends = list(_ends(graph, products, learned, upstream(wire.node for wire in stated) or set(graph.nodes), stated))
-    ends = sorted(ends, key=lambda end: end.rank)[:_MOST_ENDS]
-    reached = {wire: upstream([wire.node]) for wire in {end.wire for end in ends}}
-    kernel_of = {node: frozenset(_stored_in(node.input(1))) or frozenset([node]) for node in products}
-    networks: dict[frozenset[Node], list[End]] = {}
-    for end in ends:
-        kernels = frozenset().union(*(kernel_of[node] for node in reached[end.wire] & products))
-        networks.setdefault(kernels, []).append(end)
+    within = upstream(wire.node for wire in stated) or set(graph.nodes)
+    networks = _networks(list(_ends(graph, products & within, learned, within, stated)), products)
     if not networks:
         raise InputError("The graph does not say where its network ends. Name the last operation with --output.")
-    # A network's first part is no network of its own, unless a loss was trained on it and on nothing later.
-    whole = {
-        kernels: ends
-        for kernels, ends in networks.items()
-        if not any(kernels < other and (networks[other][0].rank == 0 or ends[0].rank) for other in networks)
-    }
-    variables = {
-        kernels: {node for node in reached[ends[0].wire] if node.is_variable} for kernels, ends in whole.items()
-    }
-    shared = set.intersection(*variables.values())
-    probe = Probe(graph, model.tensors)
-    merits = (
-        {key: (*_merit(probe, each - shared or each), -min(whole[key][0].rank, 1)) for key, each in variables.items()}
-        if len(whole) > 1 and not stated
-        else dict.fromkeys(whole, ())
+    best = networks if stated else _most_trained(networks, Probe(graph, model.tensors))
+    main = [each for each in best if "aux" not in each.end.wire.node.name.lower()] or best
+    are_rivals = not frozenset.intersection(*(each.kernels for each in main)) or _share_labels(
+        [each.end for each in main]
     )
-    best = [kernels for kernels in whole if merits[kernels] == max(merits.values())]
-    main = [
-        kernels for kernels in best if not re.search("aux", whole[kernels][0].wire.node.name, re.IGNORECASE)
-    ] or best
-    if (
-        len(main) > 1
-        and not stated
-        and (not frozenset.intersection(*main) or _share_labels([whole[key][0] for key in main]))
-    ):
-        names = ", ".join(whole[kernels][0].wire.node.name for kernels in main)
+    if len(main) > 1 and not stated and are_rivals:
+        names = ", ".join(each.end.wire.node.name for each in main)
         raise InputError(f"The graph does not say which network to take. Name its output with --output: {names}.")
-    order = {wire: index for index, wire in enumerate(stated)} or {Wire(node): i for i, node in enumerate(graph.nodes)}
-    heads = [_with_use(whole[kernels]) for kernels in main]
-    heads.sort(
-        key=lambda end: (
-            min((order[wire] for wire in order if end.wire.node in cone([wire.node])), default=0)
-            if stated
-            else order.get(end.wire, 0)
-        )
-    )
-    copies = [
-        end
-        for end in whole[main[0]][1:]
-        if len(main) == 1 and reached[end.wire] & products != reached[heads[0].wire] & products
+    order = [upstream([wire.node]) for wire in stated] or [{node} for node in graph.nodes]
+    main.sort(key=lambda each: next(at for at, nodes in enumerate(order) if each.end.wire.node in nodes))
+    own = main[0].nodes & products
+    copies = [end for end in main[0].ends[1:] if len(main) == 1 and upstream([end.wire.node]) & products != own]
+    left_out = tuple(each.end for each in best if each not in main)
+    return Choice(tuple(_with_use(each.ends) for each in main), tuple(copies), left_out)
+
+
+def _networks(ends: list[End], products: set[Node]) -> list[_Network]:
+    """Ends that rest on the same kernels are one network: towers, a copy for evaluation, logits and their softmax."""
+    ends = sorted(dict.fromkeys(ends), key=lambda end: (end.rank, end.use == "unknown", end.wire.node.op == "Merge"))
+    kernel_of = {node: _stored_in(node.input(1)) or {node} for node in products}
+    found: dict[frozenset[Node], _Network] = {}
+    for end in ends[:_MOST_ENDS]:
+        nodes = upstream([end.wire.node])
+        kernels = frozenset().union(*(kernel_of[node] for node in nodes & products))
+        found.setdefault(kernels, _Network(kernels, nodes, [])).ends.append(end)
+    # A network's first part is no network of its own, unless a loss was trained on it and on nothing later.
+    return [
+        part
+        for part in found.values()
+        if not any(part.kernels < other.kernels and (other.end.rank == 0 or part.end.rank) for other in found.values())
     ]
-    return Choice(tuple(heads), tuple(copies), tuple(whole[kernels][0] for kernels in best if kernels not in main))
+
+
+def _most_trained(networks: list[_Network], probe: Probe) -> list[_Network]:
+    if len(networks) == 1:
+        return networks
+    variables = [{node for node in each.nodes if node.is_variable} for each in networks]
+    shared = set.intersection(*variables)
+    merits = [
+        (*_merit(probe, own - shared or own), each.end.rank == 0) for own, each in zip(variables, networks, strict=True)
+    ]
+    return [each for each, merit in zip(networks, merits, strict=True) if merit == max(merits)]
 
 
 def shapeless_image(heads: Sequence[End]) -> Wire | None:
@@ -132,7 +136,9 @@ def shapeless_image(heads: Sequence[End]) -> Wire | None:
 def _products(graph: Graph) -> set[Node]:
     products = {node for node in graph.nodes if node.op.startswith(_PRODUCTS) and not is_gradient(node)}
     sources = (node for node in graph.nodes if node.op in PLACEHOLDERS or is_delivery(node) or is_source(Wire(node)))
-    return (products & forward(sources)) or products
+    products = (products & forward(sources)) or products
+    results = forward(products)
+    return {node for node in products if node.input(1) not in results} or products
 
 
 def _stored_in(kernel: Node) -> set[Node]:
@@ -142,7 +148,7 @@ def _stored_in(kernel: Node) -> set[Node]:
     }
 
 
-def _refuse_detector(graph: Graph, learned: set[Node]) -> None:
+def _refuse_detector(graph: Graph) -> None:
     signs = [str(node) for node in graph.nodes if node.op.startswith(_DETECTING)]
     signs += [name for name in ("detection_boxes", "detection_scores") if graph.find(name)]
     if signs:
@@ -182,12 +188,17 @@ def _ends(
     trained = {differentiated_name(node) for node in graph.nodes}
     readings = {node: end for node in tail if node not in inner and (end := _read_by(node, learned, labels))}
     later = forward(user for node in readings for user in node.users if not is_gradient(user))
+    final = forward(products - inner)
     for node, end in readings.items():
-        if node not in later:
+        if node not in later and (node in final or end.wire.node.name in trained):
             is_loss = node.op not in (*_RANKINGS, *_TESTS) or "logistic_loss" in node.name
             is_trained = any(each.name in trained for each in (node, end.wire.node)) and is_loss
             yield _before_softmax(replace(end, rank=0 if is_trained else 1 if is_loss else 2))
-    loose = (Wire(node) for node in tail if all(is_gradient(user) or _is_aside(user) for user in node.users))
+    loose = (
+        Wire(node)
+        for node in tail
+        if node in final and all(is_gradient(user) or _is_aside(user) for user in node.users)
+    )
     for wire in stated or loose:
         if wire.node not in later and wire.node not in readings and not _is_aside(wire.node):
             yield _before_softmax(End(wire))
@@ -198,7 +209,7 @@ def _may_be_labels(node: Node) -> bool:
 
 
 def _is_aside(node: Node) -> bool:
-    return node.op in _ASIDES or node.op.endswith("Summary") or node.op.startswith("Assign")
+    return node.op in _ASIDES or node.op.endswith("Summary") or node.op.startswith(("Assign", "Optional"))
 
 
 def _read_by(node: Node, learned: set[Node], labels: set[Node]) -> End | None:
