@@ -32,6 +32,10 @@ def test_tensors_get_the_very_pixels_that_photos_get(fit, filter):
         assert torch.equal(fitted, as_a_photo(images, resize)), (rows, columns, resize)
 
 
+def test_an_empty_batch_is_resized_too():
+    assert FitImages((4, 6, 3), "pad", "box")(noise(0, 3, 9, 9)).shape == (0, 3, 4, 6)
+
+
 def test_a_large_photo_in_strips_gets_pillows_pixels():
     images = noise(1, 3, 700, 900)
     expected = Image.fromarray(images[0].permute(1, 2, 0).numpy()).resize((128, 96))

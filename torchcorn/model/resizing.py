@@ -86,13 +86,15 @@ class FitImages(nn.Module):
             length = [self.height, self.width][axis]
             blocks = (length - 1) // self.block + 1
             read, matrices = taps[axis, :blocks].flatten(), weights[axis, :blocks]
-            lines = pixels.flatten(0, 2)
+            lines = pixels.permute(3, 0, 1, 2)
             if strip:
-                strips = lines.split(strip // read.shape[0] + 16)
-                sums = torch.cat([_product(some, read, matrices) for some in strips], 1)
+                sums = lines.new_empty([blocks * self.block, lines.shape[1], lines.shape[2], lines.shape[3]])
+                step = strip // (read.shape[0] * lines.shape[1] * lines.shape[2] + 1) + 8
+                for start in range(0, lines.shape[3], step):
+                    sums[..., start : start + step] = _product(lines[..., start : start + step], read, matrices)
             else:
                 sums = _product(lines, read, matrices)
-            pixels = sums[:length].view(length, pixels.shape[0], pixels.shape[1], pixels.shape[2]).permute(1, 2, 0, 3)
+            pixels = sums[:length].permute(1, 2, 0, 3)
         return pixels.transpose(2, 3) if is_tall else pixels
 
     def _filled(self, rows: int, columns: int) -> list[int]:
@@ -121,10 +123,13 @@ class FitImages(nn.Module):
 
 
 def _product(lines: Tensor, taps: Tensor, matrices: Tensor) -> Tensor:
-    """Bytes (lines, size) to bytes (outputs, lines)."""
-    windows = lines.t().contiguous().index_select(0, taps).view(matrices.shape[0], matrices.shape[2], lines.shape[0])
+    """Filter bytes along the first of their four axes."""
+    _, count, channels, across = lines.shape
+    windows = lines.clone(memory_format=torch.contiguous_format).index_select(0, taps).double()
+    sums = torch.bmm(matrices, windows.view(matrices.shape[0], matrices.shape[2], count * channels * across))
     # Clamped first: OpenCV drops a number that is added straight after a float64 product.
-    return _rounded(torch.bmm(matrices, windows.double()).clamp(0, 255)).to(torch.uint8).flatten(0, 1)
+    pixels = _rounded(sums.clamp(0, 255)).to(torch.uint8).flatten()  # torch 2.11 cannot export the view without it.
+    return pixels.view(matrices.shape[0] * matrices.shape[1], count, channels, across)
 
 
 def _rounded(values: Tensor) -> Tensor:
