@@ -10,6 +10,7 @@ import torch
 
 import torchcorn
 from tests.importing.keras_applications import FORMS, SIZES
+from tests.records.making import raw_records, write
 from tests.tf_files.forms import edit_config, forms_fixture, layer_named  # noqa: F401
 from torchcorn.errors import InputError
 from torchcorn.recipe.layer_rules import kind
@@ -23,6 +24,7 @@ MODELS = [
         for ending in ("h5", "keras")
     ),
     *(
+        "keras3-channels_first.keras",
         "keras2-assorted.keras",
         "keras3-assorted.h5",
         "keras2-transfer.h5",
@@ -97,6 +99,35 @@ def test_what_is_frozen_stays_so_and_augmentation_is_listed(forms, tmp_path):
 )
 def test_training_that_is_not_ours_is_listed(forms, tmp_path, edit, listed):
     assert listed in imported(edit_config(forms / "keras3-blocks.keras", tmp_path / "model.keras", edit), tmp_path)[1]
+
+
+@pytest.mark.parametrize("name", ["keras2-stepped", "keras3-stepped"])
+def test_one_training_step_equals_keras_s(forms, tmp_path, name):
+    after = np.load(forms / f"{name}-after.npz")
+    write(tmp_path / "train.tfrecords", raw_records(after["images"], after["labels"].tolist()))
+    imported(forms / f"{name}.keras", tmp_path)
+    with pytest.raises(AssertionError):
+        assert_gives(tmp_path / "run", after)
+    overrides = ["train.steps=1", "train.batch_size=4", "train.kernels=stock", "data.validation=0"]
+    torchcorn.train(tmp_path / "run" / "recipe.toml", tmp_path / "train.tfrecords", tmp_path / "run", overrides)
+    assert_gives(tmp_path / "run", after)
+
+
+def test_an_operation_as_tensorflow_2_3_stored_it(forms, tmp_path):
+    def edit(config):
+        layer = next(each for each in config["config"]["layers"] if each["config"].get("function") == "math.multiply")
+        node = {"name": "sixth", "op": "RealDiv", "input": ["x", "y"], "attr": {"T": {"type": "DT_FLOAT"}}}
+        layer["config"] = {
+            "name": "sixth",
+            "trainable": True,
+            "dtype": "float32",
+            "node_def": node,
+            "constants": {"1": 6.0},
+        }
+        layer.update(class_name="TensorFlowOpLayer", inbound_nodes=[[[*layer["inbound_nodes"][0][:3], {}]]])
+
+    imported(edit_config(forms / "keras2-blocks.h5", tmp_path / "model.h5", edit), tmp_path)
+    assert_gives(tmp_path / "run", np.load(forms / "keras2-blocks.npz"))
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 v1 = tf.compat.v1
 RANDOM = np.random.default_rng(0)
 IMAGES = RANDOM.integers(256, size=(4, 12, 12, 3), dtype=np.uint8)
-FED = IMAGES.astype(np.float32)
+FED, LABELS = IMAGES.astype(np.float32), np.array([0, 1, 2, 1])
 
 
 def blocks(k):
@@ -78,6 +78,25 @@ def assorted(k):
     )
 
 
+def channels_first(k):
+    layers, first = k.layers, {"data_format": "channels_first"}
+    stack = [layers.Permute((3, 1, 2)), layers.ZeroPadding2D((1, 2), **first), layers.Conv2D(4, 3, (2, 1), **first)]
+    stack += [layers.BatchNormalization(axis=1), layers.MaxPooling2D(**first), layers.Flatten(**first)]
+    return k.Sequential([k.Input((12, 12, 3)), *stack, layers.Dense(3)])
+
+
+def stepped(k):
+    layers = k.layers
+    stack = [layers.Rescaling(1 / 255), layers.Conv2D(4, 3, use_bias=False, kernel_regularizer=k.regularizers.L2(0.1))]
+    stack += [layers.BatchNormalization(momentum=0.6), layers.ReLU(), layers.Conv2D(3, 3, trainable=False)]
+    stack += [layers.BatchNormalization(trainable=False), layers.Flatten(), layers.Dense(5, use_bias=False)]
+    stack += [layers.BatchNormalization(momentum=0.7), layers.Dense(3, "softmax")]
+    model = k.Sequential([k.Input((12, 12, 3)), *stack])
+    optimizer = k.optimizers.Adam(0.01) if k is keras else k.optimizers.SGD(0.05, momentum=0.9, nesterov=True)
+    model.compile(optimizer, "sparse_categorical_crossentropy", run_eagerly=True)
+    return model
+
+
 def coded(k):
     layers = k.layers
     scale = layers.Lambda(lambda x: x / 255, name="scale")
@@ -90,7 +109,7 @@ def record(path, outputs):
 
 def save_keras(folder):
     for version, k in (("keras3", keras), ("keras2", tf_keras)):
-        for build in (blocks, transfer, shared, assorted, coded):
+        for build in (blocks, transfer, shared, assorted, stepped, *[channels_first] * (k is keras), coded):
             model, path = build(k), folder / f"{version}-{build.__name__}"
             for weight in model.weights:
                 if "count" not in weight.name:
@@ -103,6 +122,9 @@ def save_keras(folder):
             model.save(f"{path}.h5")
             if (k, build) != (tf_keras, transfer):  # It cannot write x[..., ::-1] into an archive.
                 model.save(f"{path}.keras")
+            if build is stepped:
+                model.train_on_batch(FED, LABELS)
+                np.savez(f"{path}-after.npz", images=IMAGES, labels=LABELS, outputs=model(FED, training=False))
             if build is blocks:
                 (model.export if k is keras else model.save)(str(path))
     model.save_weights(folder / "weights-only.h5")

@@ -19,7 +19,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 # A field's tag, then its length. A GraphDef opens with a node, whose first two fields are its name and its operation.
 _LENGTH = rb"[\x80-\xff]{0,4}[\x00-\x7f]"
-_GRAPH = re.compile(rb"\n%b\n[\x01-\x7f][A-Za-z0-9._]" % _LENGTH)
+_GRAPH = re.compile(rb"\n%b\n%b[A-Za-z0-9._]" % (_LENGTH, _LENGTH))
 _META_GRAPH = re.compile(rb"\n%b(\x12|\n\x00)|\x12%b\n" % (_LENGTH, _LENGTH))
 _TEXT_GRAPH = re.compile(rb"(\s|#.*\n)*node\s*:?\s*\{")
 _FOREIGN = {

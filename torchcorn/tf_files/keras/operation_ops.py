@@ -72,7 +72,8 @@ def _reduction(op: str, emit: Emitter, x: Symbol, axis: Any, keepdims: bool = Fa
 
 
 def _cast(emit: Emitter, x: Symbol, dtype: Any) -> Symbol:
-    return emit.each("Cast", x, DstT=one_of("dtype", dtype, "float32"))
+    one_of("dtype", dtype, "float32", "float16", "bfloat16")  # A mixed policy adds casts, and is noted on its layers.
+    return emit.each("Cast", x, DstT="float32")
 
 
 def _bias_add(emit: Emitter, x: Symbol, bias: Any, data_format: Any = None) -> Symbol:
