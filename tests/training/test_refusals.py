@@ -6,12 +6,14 @@ import shutil
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
 import torchcorn
 from tests.helpers import TINY, assert_same_run, sets
 from torchcorn.recipe import files
+from torchcorn.runs.checkpoint import Checkpoint
 from torchcorn.runs.folder import Run, open_checkpoint
 from torchcorn.training import resume
 
@@ -52,6 +54,22 @@ def test_a_failure_is_no_damage_and_changes_nothing(cli, colour_photos, run, mon
     assert contents(run) == before
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces this limit")
+def test_too_little_address_space_for_a_checkpoint_is_a_memory_error(colour_run, tmp_path):
+    import resource
+
+    size, before = 2**27, resource.getrlimit(resource.RLIMIT_AS)
+    large = Checkpoint(1, open_checkpoint(colour_run).info, {"weight": torch.zeros(size, dtype=torch.uint8)})
+    Run(tmp_path).save(large)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + size * 3 // 2, before[1]))
+    try:
+        for work in (Run(tmp_path).newest, lambda: Run(tmp_path).save(large)):
+            with pytest.raises(MemoryError):
+                work()
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege there")
 def test_a_checkpoint_on_a_disk_that_is_away_is_no_damage(colour_photos, run):
     newest = Run(run).checkpoints()[30]
@@ -66,6 +84,7 @@ def test_a_checkpoint_on_a_disk_that_is_away_is_no_damage(colour_photos, run):
     ("overrides", "message"),
     [
         (["train.batch_size=1000000", "data.size=256"], r"1,000,000 images needs about.*Lower train\.batch_size"),
+        (["data.size=500000"], r"data\.size is 500000x500000"),
         (["loss.class_weights=[1, 2]"], "2 values for 3 classes"),
         (["optimizer.momentum=0.9"], r"optimizer\.momentum does nothing without optimizer\.type=sgd or rmsprop"),
         (["optimizer.type=sgd", "optimizer.nesterov=true"], r"nesterov does nothing without optimizer\.momentum"),

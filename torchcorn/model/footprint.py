@@ -12,22 +12,34 @@ from torch import Tensor, nn
 from torchcorn.data.randomness import borrowed_generators
 from torchcorn.errors import InputError
 from torchcorn.model.user_module import blank_images
+from torchcorn.recipe.layer_rules import pair
+from torchcorn.recipe.settings import Recipe
 from torchcorn.runs.card import RunInfo
 
 _SLOTS = {"sgd": 0, "adam": 2, "adamw": 2, "rmsprop": 2}
+
+
+def refuse_giant_images(recipe: Recipe, device: torch.device) -> None:
+    """Before photos are packed at that size. The count is a floor, since records may keep a smaller size."""
+    (height, width), count = pair(recipe.data.size), min(recipe.train.batch_size, 32)
+    needed = count * height * width * recipe.data.channels * 6  # As read, as augmented, and as floats.
+    if needed > (limit := _memory_limit(device)):
+        raise InputError(
+            f"data.size is {height}x{width}, and {count} such images need {_gigabytes(needed)} of memory, where there "
+            f"is {_gigabytes(limit)}. Use a smaller size."
+        )
 
 
 def refuse_if_too_large(network: nn.Module, info: RunInfo, batch_size: int, device: torch.device) -> None:
     """Count what a step must hold at once. This uses up `network`, which is run on tensors with no memory."""
     recipe, limit = info.recipe, _memory_limit(device)
     trained = _bytes(parameter for parameter in network.parameters() if parameter.requires_grad)
-    held = _bytes(network.parameters()) * (2 if recipe.average.decay else 1) + trained * (
-        1 + _SLOTS[recipe.optimizer.type]
-    )
-    if held > limit:
+    stored = _bytes(network.parameters()) * (2 if recipe.average.decay else 1) + trained * _SLOTS[recipe.optimizer.type]
+    held = stored + trained
+    if (most := max(held, 3 * stored if device.type == "cpu" else 0)) > limit:  # Saving makes two copies.
         raise InputError(
-            f"The weights, with their gradients, averages and optimizer, need {_gigabytes(held)} of memory, and there "
-            f"is {_gigabytes(limit)}. Use a smaller network or smaller images."
+            f"The weights, with their averages and optimizer, need {_gigabytes(most)} of memory to train and save, and "
+            f"there is {_gigabytes(limit)}. Use a smaller network or smaller images."
         )
     per_image = _bytes_per_image(network, blank_images(info, device="meta"))
     if (needed := held + batch_size * per_image) > limit:

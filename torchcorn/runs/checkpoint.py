@@ -5,6 +5,7 @@ from pathlib import Path
 
 import crc32c
 import msgspec
+import numpy as np
 import safetensors
 import safetensors.torch
 import torch
@@ -78,6 +79,7 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         "course": msgspec.json.encode(checkpoint.course).decode(),
     }
     metadata["checksum"] = _checksum(tensors, metadata)
+    _require_memory(2 * sum(tensor.nbytes for tensor in tensors.values()))
     with atomic_path(path) as partial:
         partial.write_bytes(safetensors.torch.save(tensors, metadata))
 
@@ -108,12 +110,18 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 def _parsed(content: bytes, path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     """From bytes that are read already, so that an error of the parser can only be about them."""
+    _require_memory(len(content))
     try:
         tensors = safetensors.torch.load(content)
     except (safetensors.SafetensorError, KeyError) as error:  # The key is a type that torch lacks.
         raise DamagedCheckpoint(f"{path} is damaged ({error}).") from error
     header = msgspec.json.decode(content[8 : 8 + int.from_bytes(content[:8], "little")])
     return tensors, header.get("__metadata__") or {}
+
+
+def _require_memory(size: int) -> None:
+    """Raise MemoryError now, as safetensors panics or hangs where it cannot allocate. No page is touched."""
+    np.empty(size + 2**24, np.uint8)
 
 
 def _checksum(tensors: dict[str, Tensor], metadata: dict[str, str]) -> str:

@@ -52,6 +52,8 @@ def recipe_for(
             raise InputError(f"{typed[0]} does nothing, as your own module takes the place of the recipe's layers.")
         if not (has_module or recipe.model.layers):
             raise InputError("The recipe has no model.layers. Add them, or give your own module: --module, or module=.")
+        if stored and recipe.train.start_from:
+            raise InputError(f"train.start_from does nothing in {run.path}, which holds imported weights already.")
         refuse_idle_keys(recipe, overrides)
         return recipe
     if has_module == bool(stored.recipe.model.layers):

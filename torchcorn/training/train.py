@@ -14,7 +14,7 @@ from torchcorn.data.opening import DataSource
 from torchcorn.errors import InputError
 from torchcorn.evaluation.scores import brief, gives_one_answer, out_of_fold_scores
 from torchcorn.model.devices import full_float32, open_device, warn_if_bfloat16_is_slow
-from torchcorn.model.footprint import refuse_if_too_large
+from torchcorn.model.footprint import refuse_giant_images, refuse_if_too_large
 from torchcorn.model.parts import learning_norms, start_training
 from torchcorn.model.user_module import ModuleSource, make_network
 from torchcorn.recipe.files import RecipeSource
@@ -60,6 +60,7 @@ def train(
         saved = team.from_leader(lambda: saved_checkpoint(folder))
         stored = saved.info if saved else team.from_leader(lambda: _first_fold(folder))
         settings = recipe_for(folder, stored, recipe, overrides, module is not None)
+        refuse_giant_images(settings, target)
         imported_card = stored.card if stored and folder.origin_file.exists() else None
         job = prepare_job(settings, data, folder.packed_folder, imported_card, team, stored, overrides)
         _refuse_what_cannot_train(job, means)
