@@ -3,9 +3,11 @@ import shutil
 from contextlib import nullcontext
 
 import pytest
+import torch
 
 import torchcorn
 from tests.helpers import make_photos
+from tests.records.making import pictures, raw_records, write
 from tests.tf_files.forms import edit_config, forms_fixture, layer_named  # noqa: F401
 from torchcorn.comparing import original
 from torchcorn.comparing.child import tensorflow_child
@@ -119,3 +121,25 @@ def test_operations_with_effects_are_not_run(forms, photos, tmp_path):
     changed.write_bytes(graph.SerializeToString())
     with pytest.raises(InputError, match=r"PyFuncStateless \(code\) was not imported"):
         torchcorn.compare(run, photos, original=changed)
+
+
+def test_averaged_weights_are_compared_too(golden, tmp_path):
+    run = torchcorn.import_tf(golden, tmp_path / "run", pixel_range=(-0.5, 0.5)).run
+    result = torchcorn.compare(run, golden / "train.tfrecords")
+    assert result["passed"] and result["weights"] == "ema"
+    checkpoint = open_checkpoint(run)
+    checkpoint.averages["conv2.bias"] += 0.01
+    write_checkpoint(Run(run).checkpoints()[checkpoint.step], checkpoint)
+    assert torchcorn.compare(run, golden / "train.tfrecords")["first_mismatch"]["name"] == "conv2"
+
+
+def test_a_wrong_pixel_range_fails_though_the_layers_agree(forms, tmp_path):
+    """The labels are the original's own answers."""
+    images = pictures(200, (12, 12, 3))
+    right = torchcorn.load(imported(forms / "frozen.pb", tmp_path / "right"))
+    labels = right(torch.from_numpy(images).movedim(-1, 1)).argmax(1)
+    chosen = [row for label in labels.unique() for row in (labels == label).nonzero()[:20, 0].tolist()]
+    write(data := tmp_path / "test.tfrecords", raw_records(images[chosen], labels[chosen].tolist()))
+    assert torchcorn.compare(tmp_path / "right" / "run", data)["passed"]
+    result = torchcorn.compare(imported(forms / "frozen.pb", tmp_path, (0, 1)), data)
+    assert not result["passed"] and result["first_mismatch"] is None and result["better_range"]["range"] == [0, 255]

@@ -12,19 +12,19 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from torchcorn import __version__
 from torchcorn.atomic import atomic_path
 from torchcorn.comparing.child import tensorflow_child
 from torchcorn.comparing.original_layers import LayerGaps
-from torchcorn.comparing.original_side import OriginalSide, open_original
+from torchcorn.comparing.original_scores import Range, better_range, is_worse, score_of
+from torchcorn.comparing.original_side import OriginalSide, open_original, with_averages
 from torchcorn.data.opening import DataSource
 from torchcorn.data.samples import Samples, evenly_spaced
 from torchcorn.errors import InputError, some_of
 from torchcorn.evaluation.held_out import open_test_set
 from torchcorn.evaluation.inputs import open_inputs
-from torchcorn.evaluation.scores import scores_from
-from torchcorn.evaluation.verdicts import judge
 from torchcorn.model.predictor import predictor_from
 from torchcorn.reporting.original_section import ORIGINAL_VERSION
 from torchcorn.reporting.page import report
@@ -34,12 +34,14 @@ from torchcorn.runs.folder import Run, open_checkpoint, run_of
 from torchcorn.runs.origin import read_origin
 from torchcorn.terminal import progress
 from torchcorn.tf_files.any_form import open_model
+from torchcorn.tf_files.stored_model import StoredModel
 
 PathLike = str | os.PathLike[str]
 
 # For a layer alone and for the outputs, by what the original computes in. Rounding grows from layer to layer.
 LIMITS = {"float32": (1e-4, 1e-3), "float16": (5e-3, 5e-2), "bfloat16": (3e-2, 1e-1)}
 MOST_UNLABELLED = 1024
+RANGE_IMAGES = 256
 LAYER_IMAGES = 32
 _VALUES_AT_ONCE = 2**25
 
@@ -83,33 +85,20 @@ def compare_original(
         _open_images(data, checkpoint, run_of(run), list(overrides)) as images,
         tempfile.TemporaryDirectory(prefix="torchcorn-compare-", ignore_cleanup_errors=True) as scratch,
     ):
-        side, fixed = OriginalSide(child, origin), origin.feed.batch_size
-        gaps = LayerGaps(checkpoint, side)
         versions = {"tensorflow": child.ask("start", threads=torch.get_num_threads())["version"]}
-        versions |= open_original(child, model, origin, gaps.tensors, Path(scratch))
-        layer_limit, output_limit = LIMITS[precision := versions.pop("precision")]
-        size = fixed or min(max(_VALUES_AT_ONCE // gaps.values_an_image, 2), 256)
-        few = evenly_spaced(images.count, max(LAYER_IMAGES, fixed or 0))
-        for positions, _ in _batches(few, size, fixed):
-            gaps.add(images.pixels(positions))
-        outcome = _outcome(checkpoint, gaps, images, size, output_limit)
-    layers = gaps.rows(layer_limit)
-    first = next((layer for layer in layers if not layer["passed"]), None)
+        side = OriginalSide(child, origin)
+        found = _compare(checkpoint, "raw", side, model, images, Path(scratch))
+        # Where there are averages, they are what `evaluate` and `predict` use.
+        if found["passed"] and checkpoint.averages and (averaged := with_averages(model)):
+            found = _compare(checkpoint, "ema", side, averaged, images, Path(scratch))
     result = {
         "version": ORIGINAL_VERSION,
-        "passed": first is None and outcome["outputs"]["difference"] <= output_limit and not outcome["scores_worse"],
-        "first_mismatch": first,
         "run": str(run),
-        "original": str(model.path),
+        "original": os.path.normpath(model.path),
         "form": model.form,
         "data": str(data),
-        "versions": versions | {"torch": str(torch.__version__), "torchcorn": __version__},
-        **outcome,
-        "uses_batch_statistics": bool(origin.batch_statistics),
-        "limit": layer_limit,
-        "layer_images": len(few),
-        "layers": layers,
-        "notes": list(_notes(checkpoint, side, size, precision)),
+        **found,
+        "versions": versions | found["versions"] | {"torch": str(torch.__version__), "torchcorn": __version__},
     }
     # Through JSON and back, so that the result is what the file holds: infinity and NaN become None.
     text = msgspec.json.format(msgspec.json.encode(result), indent=2)
@@ -118,6 +107,54 @@ def compare_original(
             partial.write_bytes(text + b"\n")
         report([Path(out) / "comparison.json"], Path(out) / "comparison.html")
     return dict(msgspec.json.decode(text))
+
+
+def _compare(
+    checkpoint: Checkpoint, weights: str, side: OriginalSide, model: StoredModel, images: _Images, scratch: Path
+) -> dict[str, Any]:
+    gaps, fixed = LayerGaps(checkpoint, weights, side), side.origin.feed.batch_size
+    versions = open_original(side.child, model, side.origin, gaps.tensors, scratch)
+    layer_limit, output_limit = LIMITS[precision := versions.pop("precision")]
+    size = fixed or min(max(_VALUES_AT_ONCE // gaps.values_an_image, 2), 256)
+    few = evenly_spaced(images.count, max(LAYER_IMAGES, fixed or 0))
+    for positions, _ in _batches(few, size, fixed):
+        gaps.add(images.pixels(positions))
+    layers, outcome = gaps.rows(layer_limit), _outcome(checkpoint, weights, gaps, images, size, output_limit)
+    first = next((layer for layer in layers if not layer["passed"]), None)
+    is_alike = first is None and outcome["outputs"]["difference"] <= output_limit and not outcome["scores_worse"]
+    better = _better_range(checkpoint.info.card, side, images, size) if is_alike else None
+    return {
+        "passed": is_alike and better is None,
+        "first_mismatch": first,
+        "better_range": better,
+        "weights": weights,
+        "versions": versions,
+        **outcome,
+        "uses_batch_statistics": bool(side.origin.batch_statistics),
+        "limit": layer_limit,
+        "layer_images": len(few),
+        "layers": layers,
+        "notes": list(_notes(checkpoint, weights, side, size, precision)),
+    }
+
+
+def _better_range(card: ModelCard, side: OriginalSide, images: _Images, size: int) -> dict[str, Any] | None:
+    feed = side.origin.feed
+    if images.samples is None or card.task != "classification" or feed.layer or len(feed.factor + feed.offset) > 2:
+        return None
+    samples = images.samples.spread(RANGE_IMAGES)
+
+    def answers(pixel_range: Range) -> np.ndarray:
+        (black, white), said = pixel_range, np.empty(len(samples), int)
+        other = replace(feed, factor=((white - black) / 255,), offset=(black,))
+        for positions, count in _batches(np.arange(len(samples)), size, feed.batch_size):
+            found = side.tensors(
+                other.from_pixels(samples.pixels(positions).movedim(1, -1).numpy()), side.origin.outputs
+            )
+            said[positions[:count]] = side.as_ours(side.outputs(found, len(positions))).argmax(1)[:count]
+        return said
+
+    return better_range((feed.offset[0], feed.offset[0] + 255 * feed.factor[0]), samples, answers)
 
 
 @contextmanager
@@ -143,10 +180,12 @@ def _batches(positions: np.ndarray, size: int, fixed: int | None) -> Iterator[tu
         yield np.resize(own, fixed or len(own)), len(own)
 
 
-def _outcome(checkpoint: Checkpoint, gaps: LayerGaps, images: _Images, size: int, limit: float) -> dict[str, Any]:
+def _outcome(
+    checkpoint: Checkpoint, weights: str, gaps: LayerGaps, images: _Images, size: int, limit: float
+) -> dict[str, Any]:
     """Every image goes through the original, and through the predictor that `evaluate` and `predict` use."""
     side, samples = gaps.side, images.samples
-    card, origin, predictor = checkpoint.info.card, side.origin, predictor_from(checkpoint, "raw")
+    card, origin, predictor = checkpoint.info.card, side.origin, predictor_from(checkpoint, weights)
     parts: list[list[np.ndarray]] = []
     with progress("Both", images.count) as advance, torch.no_grad():
         for positions, count in _batches(np.arange(images.count), size, origin.feed.batch_size):
@@ -170,33 +209,12 @@ def _outcome(checkpoint: Checkpoint, gaps: LayerGaps, images: _Images, size: int
     return {
         "count": images.count,
         "outputs": outputs | {"equal": equal, "equal_share": equal / images.count},
-        "scores_worse": bool(origin.batch_statistics) and _is_worse(card, ours, theirs, samples),
-        "scores": {"tensorflow": _score(card, theirs, samples), "torchcorn": _score(card, ours, samples)},
+        "scores_worse": bool(origin.batch_statistics) and is_worse(card, ours, theirs, samples),
+        "scores": {"tensorflow": score_of(card, theirs, samples), "torchcorn": score_of(card, ours, samples)},
     }
 
 
-def _is_worse(card: ModelCard, ours: np.ndarray, theirs: np.ndarray, samples: Samples | None) -> bool:
-    """Whether the import's errors exceed the original's on the same images, by more than chance and a hundredth."""
-    if samples is None:
-        return False
-    targets = samples.targets
-    if card.task == "classification":
-        errors, least = [(outputs.argmax(1) != targets).astype(float) for outputs in (ours, theirs)], 0.01
-    else:
-        errors, least = [np.abs(outputs[:, 0] - targets) for outputs in (ours, theirs)], 0.01 * targets.std()
-    excess = errors[0] - errors[1]
-    return bool(excess.mean() > max(least, 3 * excess.std() / len(excess) ** 0.5))
-
-
-def _score(card: ModelCard, outputs: np.ndarray, samples: Samples | None) -> dict[str, Any]:
-    if samples is None:
-        return {}
-    with np.errstate(all="ignore"):
-        verdicts = judge(card, outputs[:, 0] if card.task == "regression" else outputs, samples.targets, samples)
-        return {key: value for key, value in scores_from(card, verdicts).items() if key in ("accuracy", "mae")}
-
-
-def _notes(checkpoint: Checkpoint, side: OriginalSide, size: int, precision: str) -> Iterator[str]:
+def _notes(checkpoint: Checkpoint, weights: str, side: OriginalSide, size: int, precision: str) -> Iterator[str]:
     origin = side.origin
     feed = origin.feed
     if feed.layer:
@@ -212,6 +230,10 @@ def _notes(checkpoint: Checkpoint, side: OriginalSide, size: int, precision: str
             f"{', standardised' * feed.standardise}. This cannot show that it was trained on pixels like those: "
             "a mistake there lowers both scores alike."
         )
+    if weights == "ema":
+        yield "The trained weights agree. These figures are for their moving averages, which predictions use."
+    elif checkpoint.averages:
+        yield "These figures are for the trained weights, and not for their moving averages, which predictions use."
     if precision != "float32":
         yield f"It computes in {precision} and the import in float32, so the limits are wider."
     if origin.feeds:

@@ -15,9 +15,9 @@ from torchcorn.runs.checkpoint import Checkpoint
 
 
 class LayerGaps:
-    def __init__(self, checkpoint: Checkpoint, side: OriginalSide) -> None:
+    def __init__(self, checkpoint: Checkpoint, weights: str, side: OriginalSide) -> None:
         self.side, origin = side, side.origin
-        self.plan, self.network = checkpoint.info.plan, trained_network(checkpoint, "raw")
+        self.plan, self.network = checkpoint.info.plan, trained_network(checkpoint, weights)
         self.children = dict(self.network.named_children())
         # What leads to the tensor that the original is fed at is not run there.
         names = [placed.name for placed in self.plan]

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +80,15 @@ def open_original(child: Child, model: StoredModel, origin: Origin, wanted: list
         feeds=origin.feeds,
         bypass=origin.bypass,
     )
+
+
+def with_averages(model: StoredModel) -> StoredModel | None:
+    """As ExponentialMovingAverage.variables_to_restore has a test script load it, if it has averages by those names."""
+    names = {name: f"{name}/ExponentialMovingAverage" for name in model.keys}
+    averages = {
+        name: model.keys.get(average, (average, "")) for name, average in names.items() if average in model.tensors
+    }
+    return replace(model, keys=model.keys | averages) if averages else None
 
 
 def _find(graph: Graph, name: str, path: Path) -> Wire:

@@ -24,6 +24,13 @@ def original_verdict(result: dict[str, Any]) -> str:
         return f"Passed: the import computes what the original does, on {result['count']:,} images"
     if first := result["first_mismatch"]:
         return f"Failed: the import first parts from the original at {' or '.join([*first['before'], first['name']])}"
+    if better := result["better_range"]:
+        black, white = better["range"]
+        return (
+            f"Failed: the layers agree, but the pixel range looks wrong. On pixels from {black:g} to {white:g}, "
+            f"the original gets {better['accuracy']:.1%} of {better['count']:,} images right in place of "
+            f"{better['in_place_of']:.1%}. Import it again with --data"
+        )
     if result["scores_worse"]:
         return "Failed: the layers agree, but with its stored batch statistics the import scores worse"
     return "Failed: no one layer parts from the original, but the outputs do"

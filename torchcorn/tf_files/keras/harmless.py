@@ -60,7 +60,7 @@ def _harmless(
         inner = [_harmless(each, blocked, is_keras3, (*path, each.name)) for each in layer.layers]
         return kept | {"config": {key: _data(config[key]) for key in _OF_A_MODEL if key in config} | {"layers": inner}}
     if path in blocked or layer.is_custom or (layer.kind != "InputLayer" and function_of(layer) is None):
-        settings = {"name": layer.name, "shape": blocked.get(path)}
+        settings: dict[str, Any] = {"name": layer.name, "shape": blocked.get(path)}
         settings |= {key: _data(config[key]) for key in ["batch_input_shape"] if key in config}
         if "inbound_nodes" in entry:
             entry["inbound_nodes"] = [_call_on(produced_in(call)[0], is_keras3) for call in layer.calls]
