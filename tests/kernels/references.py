@@ -13,6 +13,7 @@ from torchcorn.kernels.batch_norm import measure, normalise, recall
 from torchcorn.kernels.channels import channel_means, gate_channels, join_channels
 from torchcorn.kernels.conv import Tail, conv_block, convolve, convolve_tiles
 from torchcorn.kernels.dense import linear
+from torchcorn.kernels.dispatch import channels_first, channels_last
 from torchcorn.kernels.lrn import local_response_norm
 from torchcorn.kernels.pool import max_pool
 from torchcorn.kernels.window import Window
@@ -214,6 +215,14 @@ def check_channels(pick):
     compare(ours, squeeze_and_excite(partial(torch.mean, dim=(2, 3)), torch.mul, partial(torch.cat, dim=1)), *tensors)
 
 
+def check_layouts(pick):
+    images = noise(pick([1, 5]), pick([3, 16, 70]), pick([75, 80]), pick([74, 80]))
+    planes = channels_first(images)
+    assert planes.is_contiguous() and torch.equal(planes, images)
+    again = channels_last(planes)
+    assert again.stride() == images.stride() and torch.equal(again, images)
+
+
 def check_dense(pick):
     inputs, units = 32 * pick([1, 3, 16, 50]), pick(range(1, 30))
     tensors = noise(pick(range(1, 30)), inputs), noise(units, inputs), pick([None, noise(units)])
@@ -230,6 +239,7 @@ CHECKS = {
     "lrn": check_lrn,
     "norm": check_batch_norm,
     "channels": check_channels,
+    "layouts": check_layouts,
     "dense": check_dense,
 }
 

@@ -33,7 +33,7 @@ def test_tensors_never_overlap_and_freed_gaps_join():
 
 def test_ever_growing_sizes_do_not_pile_up_and_memory_goes_with_the_module():
     tracemalloc.start()
-    model = accelerate(torch.nn.Identity())
+    model = accelerate(torch.nn.Identity(), "fused")
     for extra in range(5):
         memory.empty(80_000_000 + 1000 * extra)
     assert 320e6 < tracemalloc.get_traced_memory()[0] < 330e6

@@ -1,6 +1,7 @@
 """A whole training step through `train`, beside TensorFlow, stock torch and the plain port."""
 
 import dataclasses
+import os
 import queue
 import tempfile
 import threading
@@ -89,6 +90,7 @@ def torchcorn_steps(case, folder, kernels):
 
 
 def tensorflow_trainer(case, folder):
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # Its faster setting, which some CPUs do not get by default.
     from tools.benchmarks import tensorflow_pipelines as peer
 
     pipeline = dataclasses.replace(peer.PIPELINES[case.recipe], batch_size=case.batch_size)

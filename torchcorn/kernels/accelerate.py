@@ -12,15 +12,10 @@ from torch import nn
 from torchcorn.errors import InputError
 from torchcorn.kernels import memory
 from torchcorn.kernels.dispatch import kernels_apply
+from torchcorn.kernels.live.choices import is_large, least_batch
 from torchcorn.kernels.live.interceptor import run_intercepted
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
-
-# Watching a module's calls costs microseconds each, and loading the kernels most of a second. In `auto`, a batch must
-# have this many pixels to earn that. Training repeats its batches; a few photos to grade are a one-off.
-_TRAINING_PIXELS = 1 << 12
-_PREDICTION_PIXELS = 1 << 18
-_PREDICTION_BATCH = 16
 
 
 def accelerate(module: ModuleT, kernels: str = "auto") -> ModuleT:
@@ -35,62 +30,45 @@ def accelerate(module: ModuleT, kernels: str = "auto") -> ModuleT:
         raise InputError(f"accelerate takes a torch.nn.Module, not {type(module).__name__}.")
     if isinstance(module, torch.jit.ScriptModule):  # Its calls never reach Python.
         return module
-    return _twin_of(module, "stock" if kernels == "auto" and not _has_filters(module) else kernels)
+    return _twin_of(module, least_batch(module) if kernels == "auto" else {"fused": 0, "stock": None}[kernels])
 
 
-def _twin_of(module: ModuleT, kernels: str) -> ModuleT:
+def _twin_of(module: ModuleT, least_pixels: int | None) -> ModuleT:
+    """With `least_pixels` of 0 the twin takes every kernel, and with None no kernel."""
     plain = vars(type(module)).get("_plain_class", type(module))
-    twin = object.__new__(plain if kernels == "stock" else _twin_class(plain, kernels))
+    twin = object.__new__(plain if least_pixels is None else _twin_class(plain, least_pixels))
     object.__setattr__(twin, "__dict__", vars(module))
-    if kernels != "stock":
+    if least_pixels is not None:
         weakref.finalize(twin, memory.release).atexit = False
     return twin
 
 
-@functools.cache
-def _twin_class(plain: Any, kernels: str) -> type:
+@functools.lru_cache
+def _twin_class(plain: Any, least_pixels: int) -> type:
     """Only `__call__` differs, so tracers and compilers, which read `forward`, see the plain module."""
 
     class Twin(plain):
         _plain_class = plain
 
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            if kernels_apply() and (kernels == "fused" or _is_large((args, kwargs))):
-                return run_intercepted(functools.partial(super().__call__, *args, **kwargs), kernels == "fused")
+            if kernels_apply() and (least_pixels == 0 or is_large((args, kwargs), least_pixels)):
+                return run_intercepted(functools.partial(super().__call__, *args, **kwargs), least_pixels == 0)
             return super().__call__(*args, **kwargs)
 
         def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-            create, arguments, *state = accelerate(self, "stock").__reduce_ex__(protocol)
-            return _restore_twin, (create, arguments, kernels), *state
+            create, arguments, *state = _twin_of(self, None).__reduce_ex__(protocol)
+            return _restore_twin, (create, arguments, least_pixels), *state
 
         if hasattr(plain, "__deepcopy__"):
 
             def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
-                return accelerate(copy.deepcopy(accelerate(self, "stock"), memo), kernels)
+                return _twin_of(copy.deepcopy(_twin_of(self, None), memo), least_pixels)
 
     for name in ("__name__", "__qualname__", "__module__", "__doc__"):
         setattr(Twin, name, getattr(plain, name))
     return Twin
 
 
-def _restore_twin(create: Callable[..., nn.Module], arguments: tuple[Any, ...], kernels: str) -> nn.Module:
+def _restore_twin(create: Callable[..., nn.Module], arguments: tuple[Any, ...], least_pixels: int) -> nn.Module:
     """Pickles name this function."""
-    return _twin_of(create(*arguments), kernels)
-
-
-def _has_filters(module: nn.Module) -> bool:
-    has_layers = any(isinstance(layer, nn.Conv2d) for layer in module.modules())  # A lazy one has no weight yet.
-    return has_layers or any(tensor.ndim == 4 for tensor in (*module.parameters(), *module.buffers()))
-
-
-def _is_large(value: Any) -> bool:
-    """Whether a batch of images is large enough, or any tensor within lists, tuples and dicts is."""
-    if not isinstance(value, torch.Tensor):
-        items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-        return any(map(_is_large, items))
-    if value.ndim == 0 or not value.is_cpu or value.is_nested:
-        return False
-    pixels = value.numel() // max(1, min(value.shape[1:])) if value.ndim == 4 else value.numel()
-    if torch.is_grad_enabled():
-        return pixels >= _TRAINING_PIXELS
-    return pixels >= _PREDICTION_PIXELS or (pixels >= _TRAINING_PIXELS and value.shape[0] >= _PREDICTION_BATCH)
+    return _twin_of(create(*arguments), least_pixels)

@@ -7,7 +7,11 @@ from typing import Literal
 import torch
 from torch.autograd import forward_ad
 
+from torchcorn.kernels import memory
+from torchcorn.kernels.threads import count_parts
+
 Padding = Literal["same", "valid"]
+_TRANSPOSED_SIZE = 1 << 14  # floats
 _PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
 
 
@@ -77,7 +81,32 @@ def stock_gradients(
 
 
 def channels_last(images: torch.Tensor) -> torch.Tensor:
-    return images.contiguous(memory_format=torch.channels_last)
+    if images.is_contiguous(memory_format=torch.channels_last):
+        return images
+    if not (images.is_contiguous() and _repays_transposing(images)):
+        return images.contiguous(memory_format=torch.channels_last)
+    return _transposed(images, memory.empty_images(*images.shape), images.shape[1])
+
+
+def channels_first(images: torch.Tensor) -> torch.Tensor:
+    if images.is_contiguous():
+        return images
+    if not (images.is_contiguous(memory_format=torch.channels_last) and _repays_transposing(images)):
+        return images.contiguous()
+    return _transposed(images, memory.empty(*images.shape), images.shape[2:].numel())
+
+
+def _repays_transposing(images: torch.Tensor) -> bool:
+    """Torch copies between layouts a float at a time."""
+    return images.numel() >= _TRANSPOSED_SIZE and not needs_gradients(images) and kernels_apply(images)
+
+
+def _transposed(source: torch.Tensor, target: torch.Tensor, rows: int) -> torch.Tensor:
+    from torchcorn.kernels.native.channel_moves import transpose_each
+
+    count = source.shape[0]
+    transpose_each(count_parts(count), count, rows, source.numel() // (count * rows), source, target)
+    return target
 
 
 def pad_axis(tensor: torch.Tensor, axis: int, multiple: int) -> torch.Tensor:

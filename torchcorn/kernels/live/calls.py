@@ -1,7 +1,6 @@
 """The torch calls that have kernels. Each handler takes its call's own arguments.
 
-A handler returns None to leave the call to stock torch, which then also reports any mistake in it. The choice depends
-on shapes alone, never on a timing or on what is compiled already: the same call always gives the same bits.
+A handler returns None to leave the call to stock torch, which then also reports any mistake in it.
 """
 
 import functools
@@ -16,21 +15,10 @@ from torch.nn import functional
 from torchcorn.kernels import batch_norm, conv, dense, lrn
 from torchcorn.kernels.activation_kinds import Activation
 from torchcorn.kernels.channels import channel_means, gate_channels, join_channels
+from torchcorn.kernels.live.choices import LEAST_WORK, convolution_wins, dense_wins, tiles_win
 from torchcorn.kernels.live.ledger import Ledger
 from torchcorn.kernels.live.operations import Activate, AddImages, Convolve, Normalise, PadImages, TakeMaxima
 from torchcorn.kernels.window import Window, tensorflow_window
-
-# Kernels start once the convolutions of a call have asked for this many multiplications, so that small networks never
-# wait for numba to load.
-_TRAINING_WORK = 20e6
-_PREDICTION_WORK = 50e6
-
-# Below these sizes, direct sums are as fast as Winograd's algorithm, and stock torch as our dense layer.
-_TILE_CHANNELS = 16  # fewer are padded with zeros, except for the colours of a first layer
-_TILE_PIXELS = 64  # in a batch; transforming the filters costs the same for any number
-_TILE_SIDE = 3
-_DENSE_INPUTS = 4096
-_DENSE_UNITS = 128  # at most, or as few rows in the batch
 
 
 def spellings(*names: str) -> list[Any]:
@@ -41,7 +29,7 @@ def spellings(*names: str) -> list[Any]:
 
 
 def _has_started(ledger: Ledger) -> bool:
-    return ledger.takes_all or ledger.work >= (_TRAINING_WORK if torch.is_grad_enabled() else _PREDICTION_WORK)
+    return ledger.takes_all or ledger.work >= LEAST_WORK
 
 
 def _is_images(value: Any) -> bool:
@@ -71,7 +59,7 @@ def _conv2d(
 ) -> Tensor | None:
     if not (_is_images(input) and _is_images(weight) and _pair(dilation) == (1, 1)):
         return None
-    count, channels, height, width = input.shape
+    count, _, height, width = input.shape
     filters, _, *size = weight.shape
     window = _window(size, stride, 0 if padding == "valid" else padding)
     if padding == "same" and window.stride == (1, 1):
@@ -81,17 +69,10 @@ def _conv2d(
     rows, columns = window.places(height, width)
     pixels = count * rows * columns
     ledger.work += pixels * weight.numel()
-    if not (_has_started(ledger) and ledger.has_values(weight, bias)):
+    by_tiles = conv.has_tiles(window, groups) and (ledger.takes_all or tiles_win(weight, count, rows, columns))
+    wins = ledger.takes_all or convolution_wins(weight, window, by_tiles, count, pixels)
+    if not (wins and _has_started(ledger) and ledger.has_values(weight, bias)):
         return None
-    by_tiles = conv.has_tiles(window, groups) and (
-        ledger.takes_all
-        or (
-            filters >= _TILE_CHANNELS
-            and not conv.MANY_CHANNELS <= channels < _TILE_CHANNELS
-            and pixels >= _TILE_PIXELS
-            and min(rows, columns) >= _TILE_SIDE
-        )
-    )
     earlier = ledger.waiting_step(input)
     if not ((earlier and isinstance(earlier.operation, PadImages)) or ledger.will_have_values(input)):
         return None
@@ -240,8 +221,7 @@ def _adaptive_avg_pool2d(ledger: Ledger, input: Tensor, output_size: Any) -> Ten
 def _linear(ledger: Ledger, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     if not (_has_started(ledger) and input.ndim == weight.ndim == 2 and ledger.has_values(input, weight, bias)):
         return None
-    wins = input.shape[1] >= _DENSE_INPUTS and min(len(input), len(weight)) <= _DENSE_UNITS
-    return dense.linear(input, weight, bias) if ledger.takes_all or wins else None
+    return dense.linear(input, weight, bias) if ledger.takes_all or dense_wins(weight, len(input)) else None
 
 
 def _lrn(ledger: Ledger, images: Tensor, *settings: Any) -> Tensor | None:

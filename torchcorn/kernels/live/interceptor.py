@@ -65,7 +65,7 @@ class _Interceptor(TorchFunctionMode):
         if not ledger.displaced:
             return func(*args, **kwargs)
         displaced = [tensor for tensor in _tensors_in((args, kwargs)) if id(tensor) in ledger.displaced]
-        if func not in _ANY_LAYOUT:
+        if func not in _ANY_LAYOUT or (func is torch.conv2d and _has_larger_weight(*args, **kwargs)):
             for tensor in displaced:
                 ledger.put_back(tensor)
             return func(*args, **kwargs)
@@ -81,6 +81,11 @@ class _Interceptor(TorchFunctionMode):
 def _counts_batches(func: Any, args: Any) -> bool:
     """Batch norm does so between two calls that fuse."""
     return func is Tensor.add_ and args[0].dtype == torch.int64 and type(args[-1]) is int
+
+
+def _has_larger_weight(input: Tensor, weight: Tensor, *_: Any, **__: Any) -> bool:
+    """Torch would copy it into the images' layout."""
+    return weight.numel() > input.numel()
 
 
 def _drops_nothing(values: Tensor, p: float, training: bool, inplace: bool) -> bool:

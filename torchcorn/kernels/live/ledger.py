@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchcorn.kernels.dispatch import are_plain
+from torchcorn.kernels.dispatch import are_plain, channels_first
 from torchcorn.kernels.live.deferred import Deferred, Pending, autograd_state, defer
 from torchcorn.kernels.live.operations import Convolve, Deferrable
 
@@ -85,7 +85,7 @@ class Ledger:
     def put_back(self, tensor: Tensor) -> None:
         """No view of a displaced tensor exists, so it can change its memory and stay the same tensor."""
         if self.displaced.pop(id(tensor), None) is not None:
-            tensor.data = tensor.detach().contiguous()
+            tensor.data = channels_first(tensor.detach())
 
 
 def _filters(operation: Deferrable) -> Sequence[Any]:

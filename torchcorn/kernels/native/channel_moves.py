@@ -1,4 +1,4 @@
-"""Passes over [pixel][channel] that do little but move memory: gates, sums over an image, and concatenation."""
+"""Passes over [pixel][channel] that do little but move memory: gates, sums, concatenation and changes of layout."""
 
 from torchcorn.kernels.native.jit import Kernel
 from torchcorn.kernels.native.simd import (
@@ -12,7 +12,7 @@ from torchcorn.kernels.native.simd import (
     splat,
     store_some,
 )
-from torchcorn.kernels.native.spans import AHEAD, RUN, ahead_of, fill
+from torchcorn.kernels.native.spans import AHEAD, RUN, ahead_of, fill, transpose
 
 
 @Kernel
@@ -77,3 +77,10 @@ def move_pieces(
                     store_some(target, load_some(source, width - lane), width - lane)
                     own, shared = own + width, shared + channels
             offset += width
+
+
+@Kernel
+def transpose_each(part: int, first: int, last: int, rows: int, columns: int, source: Floats, target: Floats) -> None:
+    """By matrices, which is between NCHW and NHWC by images."""
+    for start in range(first * rows * columns, last * rows * columns, rows * columns):
+        transpose(rows, columns, source + start, columns, target + start, rows)

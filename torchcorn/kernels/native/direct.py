@@ -11,7 +11,7 @@ The windows of a chunk of output pixels are gathered into rows of `depth = size_
 import torch
 
 from torchcorn.kernels import memory
-from torchcorn.kernels.dispatch import channels_last
+from torchcorn.kernels.dispatch import channels_first, channels_last
 from torchcorn.kernels.native.finishing import Finish, finish_pixels, has_work
 from torchcorn.kernels.native.jit import Kernel, helper
 from torchcorn.kernels.native.matmul import ROWS, Matrix, multiply
@@ -53,7 +53,10 @@ def backward(
     sums = memory.empty(parts, shape.filters, shape.size_y, shape.size_x, shape.channels) if for_weight else None
     operands = images, strips, gradient, image_gradient, sums
     _backward(parts, items, shape, is_pointwise, pixels // items, chunk, windows, stride, bands, *operands)
-    return image_gradient, None if sums is None else memory.total(sums).permute(0, 3, 1, 2)
+    if sums is None:
+        return image_gradient, None
+    total = memory.total(sums).permute(0, 3, 1, 2)
+    return image_gradient, channels_first(total) if weight.is_contiguous() else total
 
 
 def _depth(shape: ConvShape) -> int:
