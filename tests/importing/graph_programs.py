@@ -273,6 +273,50 @@ def decoded_inside():
     return dense(conv(x)), None, {file: first}
 
 
+@program
+def binary():
+    return tf.sigmoid(dense(images(), 1))
+
+
+@program
+def constant_channels():
+    x = conv(images())
+    return dense(tf.concat([tf.ones_like(x[..., :1]), x, tf.zeros([tf.shape(x)[0], 12, 12, 2])], 3))
+
+
+@program
+def fed_queue():
+    """As an Estimator's numpy_input_fn builds it."""
+    queue, fed = tf.FIFOQueue(6, [tf.float32], [[12, 12, 3]]), tf.placeholder(tf.float32)
+    queue.enqueue_many([fed])
+    batch = queue.dequeue_up_to(6)
+    return dense(conv(batch)), None, {batch: PIXELS / 255}
+
+
+def fit_on_pictures(folder):
+    """Four classes of generated 8x8 pictures. Their colour, brightness and rim all count."""
+    folder.mkdir()
+    RANDOM.seed(0)
+    random = np.random.RandomState(0)
+    outputs = random.randint(0, 4, 400)
+    looks = np.array([[200, 120, 60], [60, 120, 200], [130, 70, 20], [200, 120, 60]])[:, None, None] + np.zeros(
+        (8, 8, 1)
+    )
+    looks[3, 2:6, 2:6] = looks[1, 0, 0]
+    pixels = np.clip(
+        looks[outputs] + random.normal(0, 90, (400, 8, 8, 3)) + random.normal(0, 30, (400, 1, 1, 1)), 0, 255
+    ).astype(np.uint8)
+    fed = np.pad(pixels, [(0, 0), (2, 2), (2, 2), (0, 0)])[..., ::-1] / 127.5 - 1
+    with tf.Graph().as_default(), tf.Session(config=CONFIG) as session:
+        logits = dense(tf.cos(dense(images(), 16)), 4)
+        update = tf.train.AdamOptimizer(0.01).minimize(entropy(logits))
+        session.run(tf.global_variables_initializer())
+        for _ in range(60):
+            session.run(update, {"images:0": fed, "labels:0": outputs})
+        tf.train.Saver().save(session, str(folder / "model"))
+        np.savez(folder / "pictures.npz", pixels=pixels, outputs=outputs, logits=session.run(logits, {"images:0": fed}))
+
+
 # Training that must go on as in TensorFlow, or have its difference listed.
 
 
@@ -409,6 +453,12 @@ def normalised_by_the_batch():
 def noisy():
     x = conv(images())
     return dense(x + tf.random_normal(tf.shape(x)))
+
+
+@program
+def random_depth():
+    x = conv(images())
+    return dense(tf.cond(tf.random_uniform([]) < 0.8, lambda: tf.nn.relu(x), lambda: x))
 
 
 @program
@@ -571,7 +621,9 @@ def random_graph(seed):
 
 if __name__ == "__main__":
     root, first, last = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
-    for name in PROGRAMS if first == 0 else ():
-        run(root / name, PROGRAMS[name])
+    if first == 0:
+        for name, build in PROGRAMS.items():
+            run(root / name, build)
+        fit_on_pictures(root / "fitted")
     for seed in range(first, last):
         run(root / str(seed), partial(random_graph, seed), freeze=seed % 3 == 1)

@@ -63,7 +63,7 @@ def after_one_update(folder, run, result):
         ("norm_saved_in_training", "conv batch_norm dense"),
         ("functional_conds", "conv relu dropout dense"),
         ("dropouts", "conv dropout dense dropout dropout dense"),
-        ("channels_first", "conv relu crop crop pad concat batch_norm dropout dense"),
+        ("channels_first", "conv relu crop crop pad concat batch_norm transpose dropout dense"),
         ("separable_and_atrous", "depthwise_conv conv conv pad conv dense"),
         ("attention", None),
         ("prepared_inside", None),
@@ -74,6 +74,8 @@ def after_one_update(folder, run, result):
         ("dataset_functions", "crop pick standardise conv dense"),
         ("dataset_of_batches", "resize conv dense"),
         ("decoded_inside", "conv dense"),
+        ("constant_channels", "conv pad pad dense"),
+        ("fed_queue", "conv dense"),
     ],
 )
 def test_networks_are_exact_and_read_as_they_were_meant(programs, tmp_path, name, kinds):
@@ -109,7 +111,7 @@ def test_several_heads_are_values(programs, tmp_path):
 )
 def test_the_next_update_is_tensorflows(programs, tmp_path, name):
     result = imported(programs / name, tmp_path)
-    assert [each for each in result.unsaid if not each.startswith(HARMLESS)] == []
+    assert [each for each in result.unsaid if not each.startswith((*HARMLESS, "that 1 batch norms were saved"))] == []
     assert after_one_update(programs / name, tmp_path, result) < 1e-3
 
 
@@ -141,6 +143,7 @@ def test_what_trains_otherwise_is_listed(programs, tmp_path, name, words):
         ("mixes_images", "mixes the images of a batch"),
         ("normalised_by_the_batch", "batch_norm1, and keeps no moving averages.* --data"),
         ("noisy", "RandomStandardNormal"),
+        ("random_depth", "chooses among layers at random"),
         ("fed_gain", "depends on gain, which is fed"),
         ("two_images", "joins images and other"),
         ("segmenter", "a map of 12x12x2"),

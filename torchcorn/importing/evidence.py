@@ -18,6 +18,9 @@ _ROUNDS = (100, 400, 2000, 10_000)
 _SURE = 3.0  # Standard errors.
 _WORST_LOSS = 5.0  # One confident mistake must not outweigh the rest.
 _DOUBT = 1e-3  # The share of labels taken to be wrong. It tells against logits in the thousands, even if all are right.
+# Twice the range makes many networks twice as sure of the same answers, and a trained one may be too sure or too
+# little. So each is scored at its best within these factors, and mere sureness is no evidence.
+_SHARPNESS = 2.0 ** np.arange(-2, 3.1, 0.5)
 _MOST_SHOWN = 12
 _ASPECTS = {"pixels": "the pixel range", "channel_order": "RGB or BGR", "fit": "how images were brought to size"}
 
@@ -31,7 +34,7 @@ class Finding:
     options: str
     images: int
     accuracy: float | None  # None for values.
-    loss: float  # Cross-entropy, at most 5 an image; or the mean absolute error.
+    loss: float  # Cross-entropy, as `_losses` bounds it; or the mean absolute error.
     verdict: str  # "chosen", "possible" or "ruled out".
 
 
@@ -53,7 +56,7 @@ class _Result:
     order: np.ndarray | None
 
     def rules_out(self, other: "_Result") -> bool:
-        """By more right answers, or by far less loss: a smaller range alone can lessen an overconfident model's."""
+        """By more right answers, or by far less loss."""
         gain = 0.0 if self.hits is None or other.hits is None else _in_errors(self.hits * 1.0 - other.hits)
         ratio = 1.3 if self.hits is None else 2
         is_far = other.losses.mean() > ratio * self.losses.mean() + 0.005 * (self.hits is not None)
@@ -98,13 +101,14 @@ def weigh(
             results |= (standing := tried(standing, count))
             best = _best(standing)
             standing = {each: result for each, result in standing.items() if not results[best].rules_out(result)}
-    table = "".join(f"\n{line}" for line in evidence_lines(_findings(results, best, standing, choices)))
+    table = "".join(f"\n{line}" for line in evidence_lines(_findings(results, None, standing, choices)))
     allowed = {each: result for each, result in standing.items() if each == replace(each, **given)}
     if not allowed:
         wrong = [name for name in given if given[name] != getattr(best, name)]
         theirs, ours = (" ".join(each.option(name) for name in wrong) for each in (replace(best, **given), best))
         raise InputError(f"The data contradicts {theirs}: the model does far better with {ours}.{table}")
-    leader = allowed[_best(allowed)]
+    usual = {each: result for each, result in allowed.items() if not isinstance(each.pixels, str)}
+    leader = allowed[_best(usual or allowed)]
     chosen = next(each for each in combinations if each in allowed and allowed[each].is_like(leader))
     gaps = list(_doubts(chosen, [each for each in allowed if not allowed[each].is_like(leader)], choices, table))
     found = results[chosen]
@@ -120,15 +124,18 @@ def _best(results: dict[Preparation, _Result]) -> Preparation:
 def _doubts(
     chosen: Preparation, rivals: list[Preparation], choices: Mapping[str, Sequence[Any]], table: str
 ) -> Iterator[str]:
-    """RGB and plain resizing are what torchcorn does unasked, so where they lead, a doubt is only listed."""
+    """A doubt is only listed where the usual leads: RGB, plain resizing, or one range against ImageNet's means."""
     for name in choices:
         first, *others = dict.fromkeys(each.option(name) for each in (chosen, *rivals))
-        if others and (name == "pixels" or getattr(chosen, name) != choices[name][0]):
+        is_usual = getattr(chosen, name) == choices[name][0]
+        if name == "pixels":
+            is_usual = not isinstance(chosen.pixels, str) and not any("--pixel-range" in other for other in others)
+        if others and not is_usual:
             raise InputError(
                 f"The data does not settle {_ASPECTS[name]}. Give {first} or {' or '.join(others)}.{table}"
             )
         if others:
-            yield f"{_ASPECTS[name]}: {first} did best, but the data does not rule out {some_of(others)}"
+            yield f"{_ASPECTS[name]}: {first} is taken, but the data does not rule out {some_of(others)}"
 
 
 def unclear_classes(guesses: np.ndarray, labels: np.ndarray, order: np.ndarray) -> list[int]:
@@ -149,10 +156,14 @@ def _scored(outputs: np.ndarray, targets: np.ndarray, is_regression: bool) -> _R
     guesses, count = outputs.argmax(1), outputs.shape[1]
     order = better_order(guesses, targets, count)
     order = np.arange(count) if order is None else order
-    shifted = outputs - outputs.max(1, keepdims=True)
+    losses = min((_losses(outputs * sharpness, order[targets]) for sharpness in _SHARPNESS), key=np.mean)
+    return _Result(outputs, targets, losses, guesses == order[targets], order)
+
+
+def _losses(logits: np.ndarray, right: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(1, keepdims=True)
     surprise = np.log(np.exp(shifted).sum(1, keepdims=True)) - shifted
-    losses = surprise[np.arange(len(targets)), order[targets]] + _DOUBT * surprise.mean(1)
-    return _Result(outputs, targets, np.minimum(losses, _WORST_LOSS), guesses == order[targets], order)
+    return np.minimum(surprise[np.arange(len(right)), right] + _DOUBT * surprise.mean(1), _WORST_LOSS)
 
 
 def _in_errors(differences: np.ndarray) -> float:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -47,6 +48,7 @@ from torchcorn.tf_files.stored_model import StoredModel
 
 logger = logging.getLogger(__name__)
 
+_LARGEST_KEPT = 1024**2  # Pixels. Larger photos are resized as they are decoded, and not by the graph.
 UNSAID_HEADING = "Not known from the files, or not carried over"
 
 
@@ -213,6 +215,10 @@ def _network_and_data(
         network = find_network(model, graph, request.start, request.output, shape)
     if request.data is not None and data is None:
         data = open_trial_data(request.data, own.data, network.inlet.image)
+        if network.resizes and data.shape and math.prod(data.shape[:2]) <= _LARGEST_KEPT:
+            network = find_network(
+                model, graph, request.start, request.output, (*data.shape[:2], network.inlet.image[2])
+            )
     return network, data
 
 

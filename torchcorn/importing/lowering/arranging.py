@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from torchcorn.importing.lowering.values import CannotCarry, Flow, Held, Made, StoredWeight
-from torchcorn.recipe.layer_rules import Misfit, Shape
+from torchcorn.importing.lowering.values import MAX_ELEMENTS, CannotCarry, Flow, Held, Made, StoredWeight
+from torchcorn.recipe.layer_rules import Misfit, Shape, spell
 from torchcorn.recipe.layers import KINDS
 from torchcorn.tf_files.nodes import Node
 
@@ -26,6 +26,8 @@ def make(
         shape = layer.output([source.shape for source in sources], 0)
     except Misfit as misfit:
         raise CannotCarry(node, f"it {misfit}") from None
+    if math.prod(shape) > MAX_ELEMENTS:
+        raise CannotCarry(node, f"it gives {spell(shape)} values for each image, and the limit is {MAX_ELEMENTS:,}")
     for part, wanted in layer.variables(sources[0].shape, shape).items():
         if weights and part in weights and (found := weights[part].array.shape) != wanted:
             raise CannotCarry(node, f"its {part} has the shape {found}, but its input needs {wanted}")

@@ -44,7 +44,8 @@ def formula(node: Node, *operands: Value, op: str | None = None) -> Flow:
     op = op or operation(node)
     flows = [operand for operand in operands if isinstance(operand, Flow)]
     if any(isinstance(operand, Numbers) and "drawn" in operand.marks for operand in operands):
-        return augmentation(node, flows[0]) if op in ("Add", "Mul") else _refuse_random(node)
+        middles = (Numbers(each.array, each.node) if isinstance(each, Numbers) else each for each in operands)
+        return augmentation(node, formula(node, *middles, op=op))
     for flow in flows:
         if isinstance(flow, Formula) and flow.depth > _DEEPEST and flow.images and not flow.is_pooled:
             settle(flow)
@@ -66,9 +67,9 @@ def formula(node: Node, *operands: Value, op: str | None = None) -> Flow:
     )
 
 
-def augmentation(node: Node, image: Flow, *_: Value) -> Flow:
-    """A random change of the pixels belongs to training, so prediction goes without it."""
-    if image.is_learned:
+def augmentation(node: Node, image: Flow) -> Flow:
+    """A random change of the pixels belongs to training, so prediction takes the mildest, which is mostly none."""
+    if image.is_learned or image.images is None:
         _refuse_random(node)
     return replace(settle(image), wire=None, note=f"the augmentation {node}: add its like under [augment]")
 
@@ -248,7 +249,7 @@ def _with_constants(source: Held, known: Numbers, is_sum: bool, end: Formula) ->
     setting = "offset" if is_sum else "factor"
     if not is_weight and is_uniform(array):
         value = typed(array.flat[0]) if array.dtype == np.float32 else float(array.flat[0])
-        return each_element("scale", source, node, **{setting: value})
+        return source if value == (0 if is_sum else 1) else each_element("scale", source, node, **{setting: value})
     layer, own = arranged(source, node, rank, first), own_layout(array, rank, first)
     is_by_channel = own.size == own.shape[-1] == layer.shape[-1]
     if not is_weight and is_by_channel:

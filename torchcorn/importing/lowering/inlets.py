@@ -39,8 +39,8 @@ class OtherShape(InputError):
 class ShapeFound(Exception):
     """An operation has shown what the inlet left open, so the graph must be followed again."""
 
-    def __init__(self, sizes: Shape, is_guess: bool = False) -> None:
-        self.sizes, self.is_guess = sizes, is_guess
+    def __init__(self, sizes: Shape, note: str = "") -> None:
+        self.sizes, self.note = sizes, note  # There is a note where the graph takes other sizes too.
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,8 @@ def is_source(wire: Wire) -> bool:
 
 
 def _runs_forward(node: Node) -> bool:
-    return node.op == "Slice" or np.array_equal(node.input(3).attributes.get("value", 0), [1])
+    strides = node.input(3).input(1) if node.input(3).op == "Fill" else node.input(3)
+    return node.op == "Slice" or strides.op == "OnesLike" or bool(np.all(strides.attributes.get("value", 0) == 1))
 
 
 def _decoders(node: Node) -> list[Node]:
@@ -212,14 +213,16 @@ def look_for_shape(inlet: Inlet, wire: Wire, operands: Sequence[Value], has_give
             )
         )
         if is_stated and not has_given and (side := _side_that_fits(settle(flow).made, sizes[0])):
-            raise ShapeFound(tuple(side if size < 0 else size for size in wanted), is_guess=True)
+            note = f"the images' size: {side}x{side} is the square that fits the layers evenly; --shape gives another"
+            raise ShapeFound(tuple(side if size < 0 else size for size in wanted), note)
     elif len(sizes) == 1 and op == "MatMul":
         is_flat = len(inlet.tensor) < 3 or len(flow.shape) == len(inlet.tensor)
         raise ShapeFound(sizes) if is_flat else _square(sizes[0])
     elif len(sizes) in (2, 3):
         found = tuple(known if known > 0 else new for known, new in zip(wanted, (*sizes, 1), strict=False))
         if found != wanted:
-            raise ShapeFound(found)
+            note = f"how {node} resizes: torchcorn has its own way, unless --shape or --data gives one size"
+            raise ShapeFound(found, note * (op in RESIZES and not has_given))
 
 
 def _square(count: int) -> Exception:

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from torchcorn.importing.lowering.values import CannotCarry, Numbers
+from torchcorn.importing.lowering.values import MAX_ELEMENTS, CannotCarry, Numbers
 from torchcorn.tf_files.nodes import Node
 
 Attributes = Mapping[str, Any]
 Array = np.ndarray
-MAX_ELEMENTS = 2**29
 
 # Names of one operation, from different versions of TensorFlow.
 SYNONYMS = {

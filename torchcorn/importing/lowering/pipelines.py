@@ -6,7 +6,7 @@ Three operations are ours: Batched and Unbatched add and remove the batch axis, 
 from collections.abc import Sequence
 
 from torchcorn.importing.lowering.values import CannotCarry
-from torchcorn.tf_files.nodes import NOTHING, Graph, Node, Wire
+from torchcorn.tf_files.nodes import NOTHING, Graph, Node, Wire, upstream
 
 _ITERATORS = ("IteratorGetNext", "IteratorGetNextSync")
 _BATCHING = ("BatchDataset", "ParallelBatchDataset", "MapAndBatchDataset", "PaddedBatchDataset")
@@ -53,16 +53,17 @@ def _ours(op: str, name: str, *inputs: Wire, **attributes: object) -> Wire:
     return Wire(Node(name, op, dict(attributes), inputs=list(inputs)))
 
 
-def _fed(wire: Wire) -> Wire:
-    return _ours("Fed", wire.node.name, _output_shapes=(delivered_shape(wire),), stands_for=wire)
+def _fed(wire: Wire, dtype: str | None = None) -> Wire:
+    return _ours("Fed", wire.node.name, _output_shapes=(delivered_shape(wire),), stands_for=wire, dtype=dtype)
 
 
 def _enqueued(wire: Wire) -> Wire:
     node = wire.node
     enqueues = [user for user in node.input(0).users if user.op.startswith("QueueEnqueue")]
-    if not enqueues:
-        return _fed(wire)
     elements = [enqueue.inputs[1 + wire.port] for enqueue in enqueues]
+    # An Estimator's numpy_input_fn feeds its queue directly, and only the queue knows the shape.
+    if all(element.node.op in ("Placeholder", "Const") or element.node.is_variable for element in elements):
+        return _fed(wire, elements[0].node.attributes.get("dtype") if elements else None)
     if enqueues[0].op.startswith("QueueEnqueueMany"):
         elements = [_ours("Unbatched", node.name, element) for element in elements]
     element = elements[0] if len(set(elements)) == 1 else _ours("Alike", node.name, *dict.fromkeys(elements))
@@ -170,7 +171,7 @@ def _mapped_by_frames(gather: Node) -> Wire:
             copies[node].controls = [*map(copied, pivots)]
         return Wire(copies[node], wire.port)
 
-    return _ours("Rebatched", gather.name, copied(writes[0].inputs[2]), gather.inputs[1])
+    return _ours("Batched", gather.name, copied(writes[0].inputs[2]))
 
 
 def _mapped_by_function(stack: Node, graph: Graph) -> Wire:
@@ -178,35 +179,20 @@ def _mapped_by_function(stack: Node, graph: Graph) -> Wire:
     loop, port = stack.inputs[0]
     if loop.op not in ("While", "StatelessWhile"):
         raise CannotCarry(stack)
-    lists = [wire.node.op == "TensorListFromTensor" for wire in loop.inputs]
     body = graph.function(loop.attributes.get("body", ""))
-    unchanged = (
-        [
-            body is not None and result.node is argument
-            for result, argument in zip(body.results, body.arguments, strict=True)
-        ]
+    # What the body hands on unchanged is the same in every pass. Nothing else can be followed.
+    kept = (
+        {argument for result, argument in zip(body.results, body.arguments, strict=True) if result.node is argument}
         if body
-        else []
+        else set()
     )
-    arguments = [
-        wire if same else _ours("LoopCounter", loop.name) for wire, same in zip(loop.inputs, unchanged, strict=True)
-    ]
+    pairs = zip(loop.inputs, body.arguments if body else (), strict=False)
+    arguments = [wire if argument in kept else _ours("LoopCounter", loop.name) for wire, argument in pairs]
     write = _called(graph, loop, "body", arguments)[port].node
-    if write.op != "TensorListSetItem" or not any(lists):
+    inside = upstream([write]) - upstream(wire.node for wire in loop.inputs)
+    reads = [node for node in inside if node.op == "TensorListGetItem" and node.input(0).op == "TensorListFromTensor"]
+    if write.op != "TensorListSetItem" or not reads or any(read.inputs[1] != write.inputs[1] for read in reads):
         raise CannotCarry(loop, "it is a loop, and no tf.map_fn over the images")
-    pending, seen, source = [write.input(2)], {write}, None
-    while pending:
-        if (node := pending.pop()) in seen or not node.name.startswith(f"{loop.name}/"):
-            continue
-        seen.add(node)
-        pending += [wire.node for wire in node.inputs]
-        if (
-            node.op == "TensorListGetItem"
-            and node.inputs[1] == write.inputs[1]
-            and node.input(0).op == "TensorListFromTensor"
-        ):
-            source = node.input(0).inputs[0]
-            node.op, node.inputs = "Unbatched", [source]
-    if source is None:
-        raise CannotCarry(loop, "it is a loop, and no tf.map_fn over the images")
-    return _ours("Rebatched", stack.name, write.inputs[2], source)
+    for read in reads:
+        read.op, read.inputs = "Unbatched", read.input(0).inputs[:1]
+    return _ours("Batched", stack.name, write.inputs[2])

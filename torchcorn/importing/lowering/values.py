@@ -17,6 +17,9 @@ FED_NUMBER = 0.618034  # Stands in for a fed number, such as a keep probability.
 
 # What known numbers depend on: a float variable, the size of an open batch, a fed number, or a random draw.
 Mark = Literal["variable", "batch", "fed", "drawn"]
+# What a damaged or hand-edited node makes of code that trusts its attributes and operands.
+MISFITS = (ArithmeticError, AssertionError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
+MAX_ELEMENTS = 2**28  # In any one tensor.
 _REARRANGEMENTS = ("Reshape", "Squeeze", "ExpandDims", "Transpose", "Cast", "StopGradient")
 
 

@@ -21,6 +21,7 @@ from torchcorn.importing.lowering.values import (
     Value,
     common_images,
     fixed,
+    is_uniform,
     typed,
     whole_numbers,
 )
@@ -135,17 +136,31 @@ def _slice(node: Node, port: int, flow: Value, begin: Value, size: Value) -> Flo
 
 def _concat(node: Node, parts: tuple[Value, ...], axis_given: Value) -> Flow:
     flows = [part for part in parts if isinstance(part, Flow)]
+    rank, (axis,) = len(flows[0].shape), whole_numbers(axis_given, node)
     if len(flows) < len(parts):
-        raise CannotCarry(node, "it joins constants to the image")
+        return _concat(node, _constants_as_margins(node, parts, axis % rank), axis_given)
     if len(flows) == 1:
         return flows[0]
-    rank, (axis,) = len(flows[0].shape), whole_numbers(axis_given, node)
     first = rank == 4 and all(flow.channels_first for flow in flows)
     like = Flow(shape=flows[0].shape, images=common_images(flows, node), is_learned=any(f.is_learned for f in flows))
     if (name := own_axis(axis, rank, first)) == "batch" or (axis % rank == 0 and like.count > 1):
         raise CannotCarry(node, _MIXES)
     layers = [layer_of(flow, node, 3 if name != "channels" and rank < 3 else None, first) for flow in flows]
     return held(make("concat", layers, node, axis=name), like, rank, first)
+
+
+def _constants_as_margins(node: Node, parts: tuple[Value, ...], axis: int) -> tuple[Value, ...]:
+    """A block of one number beside a tensor is padding."""
+    at = next(at for at in range(1, len(parts)) if isinstance(parts[at - 1], Flow) != isinstance(parts[at], Flow))
+    is_before = isinstance(parts[at], Flow)
+    flow, block = (parts[at], parts[at - 1]) if is_before else (parts[at - 1], parts[at])
+    assert isinstance(flow, Flow)
+    if not isinstance(block, Numbers) or block.marks - {"batch"} or not is_uniform(block.array):
+        raise CannotCarry(node, "it joins other numbers to the image")
+    margins = np.zeros((len(flow.shape), 2), int)
+    margins[axis, int(not is_before)] = block.shape[axis]
+    padded = _pad(node, flow, Numbers(margins), Numbers(np.array(block.array.flat[0])))
+    return (*parts[: at - 1], padded, *parts[at + 1 :])
 
 
 def _pack(node: Node, *parts: Value) -> Flow:

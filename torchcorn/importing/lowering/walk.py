@@ -14,6 +14,7 @@ from torchcorn.importing.lowering.numpy_ops import FOLDS, fold, operation
 from torchcorn.importing.lowering.pipelines import behind, is_delivery
 from torchcorn.importing.lowering.values import (
     FED_NUMBER,
+    MISFITS,
     OPEN_BATCH,
     OTHER_BATCH,
     CannotCarry,
@@ -34,17 +35,6 @@ from torchcorn.tf_files.nodes import Graph, Node, Wire
 OPS: dict[str, Callable[..., Value]] = FORMULA_OPS | VIEW_OPS | LAYER_OPS
 _CODE = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 _DRAWS = ("RandomUniform", "RandomUniformInt", "SampleDistortedBoundingBox", "SampleDistortedBoundingBoxV2")
-# What a damaged or hand-edited node makes of an operation that trusts its attributes and operands.
-_MISFITS = (
-    ArithmeticError,
-    AssertionError,
-    AttributeError,
-    LookupError,
-    RecursionError,
-    StopIteration,
-    TypeError,
-    ValueError,
-)
 
 
 class _Needs(Exception):
@@ -83,7 +73,7 @@ class Walk:
                 pending[needs.wire] = None
             except InputError:
                 raise
-            except _MISFITS as error:
+            except MISFITS as error:
                 raise CannotCarry(wire.node, f"its inputs or attributes do not fit it ({error})") from error
         return self.values[wanted]
 
@@ -127,7 +117,7 @@ class Walk:
             return self._leaf(wire)
         if op in ("Switch", "Merge", "Alike", "Select") and (chosen := self._chosen(wire)) is not NotImplemented:
             return chosen
-        if op not in (*_DRAWS, "Identity", "Batched", "Unbatched", "Rebatched") and not is_known_operation(op):
+        if op not in (*_DRAWS, "Identity", "Batched", "Unbatched") and not is_known_operation(op):
             if any(self._is_dead(each) for each in node.inputs[:1]):
                 return None
             raise CannotCarry(node)
@@ -166,7 +156,14 @@ class Walk:
     def _chosen(self, wire: Wire) -> Value | None:
         node, op = wire.node, operation(wire.node)
         if op == "Switch":
-            return None if self._is_dead(wire) else self._need(node.inputs[0])
+            data = None if self._is_dead(wire) else self._need(node.inputs[0])
+            if (
+                isinstance(data, Flow)
+                and data.is_learned
+                and "drawn" in getattr(self._need(node.inputs[1]), "marks", ())
+            ):
+                raise CannotCarry(node, "it chooses among layers at random")
+            return data
         if op == "Select":
             test = self._need(node.inputs[0])
             if not isinstance(test, Numbers) or test.array.ndim:
@@ -236,10 +233,10 @@ class Walk:
             return operands[0]
         if op in _DRAWS:
             return _draw(wire, operands)
-        if all(isinstance(operand, Numbers) for operand in operands) and not op.endswith("atched"):
-            return fold(node, wire.port, operands)  # type: ignore[arg-type]
-        if op.endswith("atched"):
+        if op in ("Batched", "Unbatched"):
             return _rebatched(node, *operands)
+        if len(known := [operand for operand in operands if isinstance(operand, Numbers)]) == len(operands):
+            return fold(node, wire.port, known)
         self._look_for_shape(wire, operands)
         if op in REARRANGING_OPS:
             return REARRANGING_OPS[op](node, wire.port, *operands)
@@ -261,17 +258,20 @@ def _laid_out(flow: Held, node: Node) -> Held:
 
 
 def _draw(wire: Wire, operands: list[Value]) -> Value:
-    """Noise for a dropout; or else an augmentation's draw, for which its middle stands in."""
-    node, drawn = wire.node, frozenset(["drawn"])
+    """Noise for a dropout; or else an augmentation's draw, for which the mildest stands in."""
+    node = wire.node
     assert isinstance(operands[0], Numbers)
     sizes = operands[0].array.tolist()
     if node.op.startswith("SampleDistortedBoundingBox"):
-        return Numbers(np.array([[0, 0, 0], [*sizes[:2], -1], [[[0, 0, 1, 1]]]][wire.port]), node, drawn)  # type: ignore[arg-type]
-    if operation(node) == "RandomUniformInt":
-        return Numbers(np.broadcast_to(fixed(operands[-2], node).array, sizes), node, drawn)  # type: ignore[arg-type]
-    if len(sizes) <= 1:
-        return Numbers(np.broadcast_to(np.float32(0.5), sizes), node, drawn)  # type: ignore[arg-type]
-    return Formula(node=node, op="RandomUniform", operands=(), shape=(1, *sizes[1:]), images=None)
+        mildest = np.array([[0, 0, 0], [*sizes[:2], -1], [[[0, 0, 1, 1]]]][wire.port])
+    elif operation(node) == "RandomUniformInt":
+        low, high = (fixed(operand, node).array for operand in operands[-2:])
+        mildest = np.broadcast_to(np.clip(0, low, high - 1), sizes)
+    elif len(sizes) <= 1:
+        mildest = np.broadcast_to(np.float32(0.5), sizes)
+    else:
+        return Formula(node=node, op="RandomUniform", operands=(), shape=(1, *sizes[1:]), images=None)
+    return Numbers(mildest, node, frozenset(["drawn"]))
 
 
 def _rebatched(node: Node, flow: Value, size: Value | None = None) -> Value:
@@ -284,14 +284,8 @@ def _rebatched(node: Node, flow: Value, size: Value | None = None) -> Value:
         return replace(viewed(source, source.positions()[0]), images=Images(name))
     if flow.count != 1:
         raise CannotCarry(node, "it makes a batch of batches")
-    if node.op == "Batched":
-        is_stated = isinstance(size, Numbers) and not size.marks and size.node.op == "Const"
-        images = Images(name, whole_numbers(size, node)[0]) if size and is_stated else Images(name, OPEN_BATCH, True)
-    elif isinstance(size, Flow) and size.images:
-        images = size.images
-    else:
-        assert isinstance(size, Numbers)
-        images = Images(name, size.array.size, size.array.size != size.for_other_batch().size)
+    is_stated = isinstance(size, Numbers) and size.node.op == "Const"
+    images = Images(name, whole_numbers(size, node)[0]) if size and is_stated else Images(name, OPEN_BATCH, True)
     return replace(viewed(source, source.positions()[None]), images=images)
 
 

@@ -149,7 +149,7 @@ def _stored_in(kernel: Node) -> set[Node]:
 
 
 def _refuse_detector(graph: Graph) -> None:
-    signs = [str(node) for node in graph.nodes if node.op.startswith(_DETECTING)]
+    signs = sorted({node.op for node in graph.nodes if node.op.startswith(_DETECTING)})
     signs += [name for name in ("detection_boxes", "detection_scores") if graph.find(name)]
     if signs:
         raise InputError(

@@ -16,10 +16,10 @@ from torchcorn.importing.lowering.numpy_ops import operation
 from torchcorn.importing.lowering.values import CannotCarry, Flow, Held, Made, StoredWeight, common_images, in_order
 from torchcorn.importing.lowering.walk import Walk, is_known_operation
 from torchcorn.importing.tracing.graph_choice import Choice, End, Use, choose_network, shapeless_image
-from torchcorn.importing.tracing.probing import Probe, cone, forward
+from torchcorn.importing.tracing.probing import Probe, cone, forward, trusting_the_graph
 from torchcorn.importing.tracing.statistics import moving_average
 from torchcorn.recipe.layer_rules import Shape, spell
-from torchcorn.tf_files.nodes import Graph, Wire, upstream
+from torchcorn.tf_files.nodes import Graph, Node, Wire, upstream
 from torchcorn.tf_files.stored_model import StoredModel
 
 _MOST_HEADS = 32  # Rows of one output. More are a detector's boxes, or a map.
@@ -39,6 +39,11 @@ class FoundNetwork:
     switches: dict[Wire, bool]  # As they stand in prediction.
     probe: Probe
     notes: tuple[str, ...]
+
+    @property
+    def resizes(self) -> bool:
+        """Whether the images' size is only the one that the graph resizes any image to."""
+        return any("resizes: torchcorn" in note for note in self.notes)
 
     @property
     def layers(self) -> list[Made]:
@@ -63,6 +68,7 @@ class _Followed:
         )
 
 
+@trusting_the_graph()
 def find_network(
     model: StoredModel, graph: Graph, start: str | None, output: str | None, shape: Shape | None
 ) -> FoundNetwork:
@@ -111,11 +117,11 @@ def _network(model: StoredModel, graph: Graph, choice: Choice, start: Wire | Non
     if walk.switches and not (trained and is_whole):
         setting = some_of([f"{wire.node.name} = {value}" for wire, value in walk.switches.items()])
         notes.append(f"what else the graph does in training: this is what it does with {setting}")
-    holder = Made("end", (used.end,), used.end.shape, used.end.node)
     within = upstream(end.wire.node for end in choice.heads)
-    for made in in_order(holder):
+    for made in in_order(used.end):
         if made.kind == "batch_norm":
             _settle_statistics(made, probe, within, walk.inlets[-1].images.count == 1 and not walk.deliveries)
+    notes += _statistics_notes([made for made in in_order(used.end) if made.kind == "batch_norm"])
     delivery = walk.deliveries[-1] if walk.deliveries else None
     end, became = fused(used.end, {delivery[1].made} if delivery else set())
     layers = in_order(end)
@@ -164,7 +170,7 @@ def _afresh(walk: Walk) -> Walk:
 
 def _follow(walks: list[Walk], heads: Sequence[End]) -> _Followed:
     """Adds a walk to the list each time that the graph shows more of the image's shape."""
-    is_guess = False
+    notes = []
     while True:
         try:
             values = [walks[-1].value(end.wire) for end in heads]
@@ -173,12 +179,11 @@ def _follow(walks: list[Walk], heads: Sequence[End]) -> _Followed:
             if len(walks) > 4:
                 raise OpenShape from None
             walks.append(replace(_afresh(walks[-1]), shown_shape=found.sizes))
-            is_guess = found.is_guess
+            notes += [found.note] * bool(found.note)
     inlet = walks[-1].inlets[-1] if walks[-1].inlets else None
     if inlet and inlet.wanted and not walks[-1].given_shape:
         raise OpenShape
-    if inlet and is_guess:
-        walks[-1].notes.append(f"the images' size: {spell(inlet.image)} fits the layers evenly; --shape gives another")
+    walks[-1].notes += notes
     outputs = [_output(value, end.wire) for value, end in zip(values, heads, strict=True)]
     node, rows = heads[0].wire.node, [made for made, _, _ in outputs]
     common_images([value for value in values if isinstance(value, Flow)], node)
@@ -214,6 +219,8 @@ def _graft(used: Made, trained: Made) -> bool:
         if ours in seen:
             continue
         seen.add(ours)
+        while theirs.kind != ours.kind and [source.shape for source in theirs.inputs] == [theirs.shape]:
+            theirs, is_whole = theirs.inputs[0], False  # Only training has this layer.
         if (ours.kind, ours.shape, len(ours.inputs)) != (theirs.kind, theirs.shape, len(theirs.inputs)):
             is_whole = False
             continue
@@ -223,7 +230,8 @@ def _graft(used: Made, trained: Made) -> bool:
             ours.settings |= {key: theirs.settings[key] for key in ("decay", "variance") if key in theirs.settings}
             ours.trained_on = theirs.statistics
         elif ours.kind != "input":
-            is_whole &= ours.settings == theirs.settings
+            names = [[weight.name for weight in made.weights.values()] for made in (ours, theirs)]
+            is_whole &= ours.settings == theirs.settings and names[0] == names[1]
         inputs = list(ours.inputs)
         for position, source in enumerate(theirs.inputs):
             if (
@@ -239,7 +247,7 @@ def _graft(used: Made, trained: Made) -> bool:
     return is_whole
 
 
-def _settle_statistics(made: Made, probe: Probe, within: set, is_alone: bool) -> None:
+def _settle_statistics(made: Made, probe: Probe, within: set[Node], is_alone: bool) -> None:
     """Find the moving averages of a batch norm that the graph runs in training mode, and their decay."""
     statistics = made.statistics or made.trained_on
     found = [moving_average(probe, wires, made.shape[-1], within) for wires in statistics or ()]
@@ -252,12 +260,24 @@ def _settle_statistics(made: Made, probe: Probe, within: set, is_alone: bool) ->
             "running_mean": StoredWeight(found[0].known, np.ravel),
             "running_var": StoredWeight(found[1].known, np.ravel),
         }
-    averages = [made.weights[part].array for part in ("running_mean", "running_var") if part in made.weights]
-    if averages and not averages[0].any() and ((averages[1] == 1).all() or not averages[1].any()):  # Never updated.
+    if _has_first_averages(made):
         del made.weights["running_mean"], made.weights["running_var"]
     if is_alone and "running_mean" not in made.weights and len(made.shape) == 3:  # A batch is one image.
         kept = {key: made.settings[key] for key in ("epsilon", "scale", "centre")}
         made.kind, made.settings, made.statistics = "layer_norm", kept | {"over": "pixels"}, None
+
+
+def _has_first_averages(norm: Made) -> bool:
+    """Whether its moving averages are as they were made, which happens where a script forgets its update operations."""
+    averages = [norm.weights[part].array for part in ("running_mean", "running_var") if part in norm.weights]
+    return bool(averages) and not averages[0].any() and (bool((averages[1] == 1).all()) or not averages[1].any())
+
+
+def _statistics_notes(norms: list[Made]) -> Iterator[str]:
+    if moved := sum(bool(norm.statistics) and "running_mean" in norm.weights for norm in norms):
+        yield f"that {moved} batch norms were saved in training mode: prediction here uses their moving averages"
+    if norms and all(map(_has_first_averages, norms)):
+        yield "whether the batch norms' moving averages were ever updated: they are still 0 and 1, and are used so"
 
 
 def _with_advice(error: CannotCarry, heads: Sequence[End]) -> InputError:
@@ -278,6 +298,6 @@ def _with_advice(error: CannotCarry, heads: Sequence[End]) -> InputError:
     return InputError(f"{error}{advice}")
 
 
-def _later_starts(error: CannotCarry, nodes: set) -> Iterator[str]:
+def _later_starts(error: CannotCarry, nodes: set[Node]) -> Iterator[str]:
     if error.node not in nodes:
         yield from sorted(node.name for node in nodes if node.op.startswith(("QueueDequeue", "IteratorGetNext")))

@@ -11,7 +11,7 @@ from torchcorn.importing.lowering.fusing import FILTERS
 from torchcorn.importing.lowering.values import tidy
 from torchcorn.importing.tracing.graph_layers import FoundNetwork
 from torchcorn.importing.tracing.graph_loss import penalty_rate, read_loss
-from torchcorn.importing.tracing.probing import Probe, cone, passed, readers_of, writers_of
+from torchcorn.importing.tracing.probing import Probe, cone, passed, readers_of, trusting_the_graph, writers_of
 from torchcorn.model.variables import STATISTICS
 from torchcorn.tf_files.nodes import Node, Wire, reach, upstream
 
@@ -42,6 +42,7 @@ class FoundTraining:
     gaps: list[str] = field(default_factory=list)
 
 
+@trusting_the_graph()
 def read_training(network: FoundNetwork, is_regression: bool) -> FoundTraining:
     probe = network.probe
     found = FoundTraining(step=_step_variable(probe))

@@ -1,7 +1,8 @@
 """Questions to the part of a graph that trains: what a tensor is when others are given."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from torchcorn.errors import InputError
 from torchcorn.importing.lowering.inlets import ShapeFound
-from torchcorn.importing.lowering.values import Numbers, Value, is_uniform, typed
+from torchcorn.importing.lowering.values import MISFITS, Numbers, Value, is_uniform, typed
 from torchcorn.importing.lowering.walk import Walk
 from torchcorn.tf_files.nodes import NOTHING, Graph, Node, Wire, reach
 
@@ -50,6 +51,17 @@ class Probe:
             return None, self.number(start)
         middle, deviation = (self.number(start, {draws[0]: np.float32(value)}) for value in (0, 1))
         return deviation if middle == 0 and deviation and deviation > 0 else None, None
+
+
+@contextmanager
+def trusting_the_graph() -> Iterator[None]:
+    """Within this, nodes are taken to have the inputs and attributes of their operations."""
+    try:
+        yield
+    except InputError:
+        raise
+    except MISFITS as error:
+        raise InputError(f"The graph is damaged: a node's inputs or attributes do not fit it ({error!r}).") from error
 
 
 def is_gradient(node: Node) -> bool:
