@@ -40,8 +40,10 @@ def ran_kernel(output):
     """Whether one of our autograd functions is in the output's graph."""
     nodes = [output.grad_fn]
     for node in nodes:
-        nodes += [parent for parent, _ in node.next_functions if parent]
-    return any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes)
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            return True
+        nodes += [parent for parent, _ in node.next_functions if parent and parent not in nodes]
+    return False
 
 
 def assert_same_function(output, inputs, expected, exact_inputs):

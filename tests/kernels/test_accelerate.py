@@ -214,6 +214,23 @@ def test_calls_fuse_unless_something_holds_what_lies_between():
     assert gradient.sum() == (model(x) > 0).sum()
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_backward_hooks_and_attributes_of_a_result():
+    def program(m, x):
+        y = m.conv(x)
+        y.note = 2
+        return m.relu(m.norm(y)).view(len(x), -1) * m.relu(torch.cat([y], 1)).view(len(x), -1) * y.note
+
+    found, x = [], images()
+    for model in (stock := Written(program), accelerate(copy.deepcopy(stock), "fused")):
+        found.append(seen := [])
+        for layer in model.children():
+            layer.register_full_backward_hook(lambda module, *gradients, seen=seen: seen.append(gradients))
+        outcome(model, x)
+    assert len(found[0]) == 4
+    torch.testing.assert_close(*found, rtol=1e-3, atol=2e-3)
+
+
 def test_the_twin_shares_everything_and_leaves_the_module_on_stock_torch():
     model, x = Small(), images()
     fast = accelerate(model, "fused")

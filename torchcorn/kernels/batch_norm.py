@@ -104,8 +104,8 @@ def normalise(
 def stock_norm(images: Tensor, weight: Tensor | None, bias: Tensor | None, statistics: Statistics) -> Tensor:
     from torchcorn.kernels.native.finishing import MEAN, VARIANCE
 
-    fixed = (None, None) if statistics.of_batch else (statistics.terms[MEAN], statistics.terms[VARIANCE])
-    return functional.batch_norm(images, *fixed, weight, bias, statistics.of_batch, eps=statistics.epsilon)
+    mean, variance = (None, None) if statistics.of_batch else (statistics.terms[MEAN], statistics.terms[VARIANCE])
+    return functional.batch_norm(images, mean, variance, weight, bias, statistics.of_batch, eps=statistics.epsilon)
 
 
 class _BatchNorm(torch.autograd.Function):
@@ -139,8 +139,12 @@ class _BatchNorm(torch.autograd.Function):
         if needs_stock_gradients(gradient):
             stock = functools.partial(_stock, statistics, activation if output is None else Activation.NONE)
             gradient = gradient if output is None else gradient.masked_fill(output <= 0, 0)
-            inputs = images, weight, bias
-            return *stock_gradients(stock, inputs, gradient), gradient if for_residual else None, None, None
+            return (
+                *stock_gradients(stock, (images, weight, bias), gradient),
+                gradient if for_residual else None,
+                None,
+                None,
+            )
 
         images, gradient, parts = channels_last(images), channels_last(gradient), count_parts(batch.groups)
         output = None if output is None else channels_last(output)
@@ -152,9 +156,9 @@ class _BatchNorm(torch.autograd.Function):
         is_spare = activation and not for_residual
         result = (passed if is_spare else memory.empty_images(*images.shape)) if for_images else None
         weight_gradient, bias_gradient = memory.empty(batch.channels), memory.empty(batch.channels)
-        operands = statistics.terms, sums, images, passed, memory.empty(parts, 2, batch.padded), result
+        inputs = statistics.terms, sums, images, passed, memory.empty(parts, 2, batch.padded), result
         pixels = batch.pixels * for_images
-        normalisation.backward(parts, pixels, batch, statistics.of_batch, *operands, weight_gradient, bias_gradient)
+        normalisation.backward(parts, pixels, batch, statistics.of_batch, *inputs, weight_gradient, bias_gradient)
         gradients = weight_gradient if for_weight else None, bias_gradient if for_bias else None
         return result, *gradients, passed if for_residual else None, None, None
 

@@ -18,7 +18,7 @@ import torch
 _LINE = 64  # bytes
 _SMALLEST = 1 << 16  # bytes; the C library serves smaller requests well
 _REGION = 1 << 28  # bytes, at least
-_DTYPES = {np.float32: torch.float32, np.uint8: torch.uint8}
+_DTYPES: dict[type, torch.dtype] = {np.float32: torch.float32, np.uint8: torch.uint8}
 
 
 def empty(*shape: int, dtype: type = np.float32) -> torch.Tensor:

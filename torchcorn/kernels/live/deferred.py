@@ -53,7 +53,7 @@ class Pending:
             self.term.readers, self.depth = self.term.readers + 2, max(self.depth, self.term.depth + 1)
 
     def held_by(self) -> "Deferred | None":
-        return self.holder and self.holder()
+        return None if self.holder is None else self.holder()
 
     def since(self, is_start: Callable[["Pending"], bool]) -> tuple[Tensor, list[Deferrable]]:
         """The nearest tensor or start before this step, computed, and the operations that lead from there to here."""
@@ -88,6 +88,7 @@ class Pending:
             self.value = value.contiguous() if self.on_displaced else channels_last(value)
             return
         self.value = holder
+        vars(holder).update({name: own for name, own in vars(value).items() if own is not self})
         if self.on_displaced:
             self.on_displaced(holder)
 
@@ -107,7 +108,7 @@ class Deferred(Tensor):
     step: Pending
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         with torch.overrides.enable_reentrant_dispatch():  # so that autograd records what is computed here
             args, kwargs = map_aggregate((args, kwargs or {}), _values)
         return func(*args, **kwargs)

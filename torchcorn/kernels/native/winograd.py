@@ -74,8 +74,8 @@ class TileLayout(NamedTuple):
 
 def _plan(shape: ConvShape, is_backward: bool) -> TileLayout:
     depth, columns = (shape.filters, shape.channels) if is_backward else (shape.channels, shape.filters)
-    points, sides = (TILE + shape.size_y - 1) ** 2, (-(-shape.rows // TILE), -(-shape.columns // TILE))
-    tiles, threads = shape.images * sides[0] * sides[1], torch.get_num_threads()
+    points, rows, across = (TILE + shape.size_y - 1) ** 2, -(-shape.rows // TILE), -(-shape.columns // TILE)
+    tiles, threads = shape.images * rows * across, torch.get_num_threads()
     is_narrow = points * depth * columns <= _NARROW_POINTS
     chunk, group, block = (_NARROW_CHUNK, columns, depth) if is_narrow else (_WIDE_CHUNK, _WIDE_GROUP, _WIDE_BLOCK)
     bands = max(count for count in range(1, count_parts(-(-columns // group)) + 1) if threads % count == 0)
@@ -98,12 +98,12 @@ def _plan(shape: ConvShape, is_backward: bool) -> TileLayout:
     cuts = shares, bands, chunk, group, block, is_narrow
     strides = given_tile, given_point, made_tile, made_point, filter_stride
     places = made_at, patches_at, filters_at, totals_at, taps_at, tile_at, outside_at
-    return TileLayout(*sides, points, *cuts, *strides, *places, outside_at + odd_lines(shape.channels))
+    return TileLayout(rows, across, points, *cuts, *strides, *places, outside_at + odd_lines(shape.channels))
 
 
 def _as_stored(weight: torch.Tensor) -> Weight:
     is_last = weight.is_contiguous(memory_format=torch.channels_last)
-    return Weight(weight if is_last else weight.contiguous(), *weight.shape[1:3], is_last)
+    return Weight(weight if is_last else weight.contiguous(), weight.shape[1], weight.shape[2], is_last)
 
 
 def forward(
