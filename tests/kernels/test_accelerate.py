@@ -290,6 +290,8 @@ def test_autocast_takes_stock_torch():
 def test_mistakes_are_reported():
     with pytest.raises(RuntimeError, match="channels"):
         accelerate(Small(), "fused")(images()[:, :15])
+    with pytest.raises(RuntimeError, match="data pointer"), torch.no_grad():
+        accelerate(Written(lambda m, x: torch.utils.dlpack.to_dlpack(m.conv(x))), "fused")(images())
     with pytest.raises(InputError, match="fused"):
         accelerate(Small(), "fast")
     with pytest.raises(InputError, match="Module"):

@@ -32,6 +32,7 @@ def test_tensors_never_overlap_and_freed_gaps_join():
 
 
 def test_ever_growing_sizes_do_not_pile_up_and_memory_goes_with_the_module():
+    memory.release()
     tracemalloc.start()
     model = accelerate(torch.nn.Identity(), "fused")
     for extra in range(5):

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any, SupportsIndex, TypeVar
 
@@ -39,7 +38,7 @@ def _twin_of(module: ModuleT, least_pixels: int | None) -> ModuleT:
     twin = object.__new__(plain if least_pixels is None else _twin_class(plain, least_pixels))
     object.__setattr__(twin, "__dict__", vars(module))
     if least_pixels is not None:
-        weakref.finalize(twin, memory.release).atexit = False
+        memory.keep_for(twin)
     return twin
 
 

@@ -147,20 +147,20 @@ class _BatchNorm(torch.autograd.Function):
             )
 
         images, gradient, parts = channels_last(images), channels_last(gradient), count_parts(batch.groups)
-        output = None if output is None else channels_last(output)
-        passed = memory.empty_images(*images.shape) if activation else gradient
+        output, passed = (None, None) if output is None else (channels_last(output), memory.empty_images(*images.shape))
         sums = memory.empty(batch.groups, 2, batch.padded)
         operands = statistics.terms, images, output, gradient, passed, sums
         normalisation.sum_gradients(parts, batch.groups, batch, activation, *operands)
+        if passed is not None:
+            gradient, activation = passed, Activation.NONE
 
-        is_spare = activation and not for_residual
-        result = (passed if is_spare else memory.empty_images(*images.shape)) if for_images else None
+        result = memory.empty_images(*images.shape) if for_images else None
         weight_gradient, bias_gradient = memory.empty(batch.channels), memory.empty(batch.channels)
-        inputs = statistics.terms, sums, images, passed, memory.empty(parts, 2, batch.padded), result
-        pixels = batch.pixels * for_images
-        normalisation.backward(parts, pixels, batch, statistics.of_batch, *inputs, weight_gradient, bias_gradient)
+        inputs = statistics.of_batch, activation, statistics.terms, sums, images, gradient
+        outputs = memory.empty(parts, 2, batch.padded), result, weight_gradient, bias_gradient
+        normalisation.backward(parts, batch.pixels * for_images, batch, *inputs, *outputs)
         gradients = weight_gradient if for_weight else None, bias_gradient if for_bias else None
-        return result, *gradients, passed if for_residual else None, None, None
+        return result, *gradients, gradient if for_residual else None, None, None
 
 
 def _stock(statistics: Statistics, activation: Activation, images: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

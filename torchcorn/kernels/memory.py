@@ -48,6 +48,21 @@ def release() -> None:
     _arena = _Arena()
 
 
+def keep_for(owner: object) -> None:
+    """When this object goes, give back the regions that lie unused; with the last such object, all of them."""
+    _owners.add(id(owner))
+    weakref.finalize(owner, _part_with, id(owner)).atexit = False
+
+
+def _part_with(owner: int) -> None:
+    _owners.discard(owner)
+    if not _owners:
+        release()
+    elif (arena := _arena).lock.acquire(blocking=False):  # The garbage collector may have interrupted its holder.
+        arena.drop_unused()
+        arena.lock.release()
+
+
 def _allocate(size: int) -> np.ndarray:
     return _arena.lend(size)
 
@@ -65,8 +80,7 @@ class _Arena:
         # An odd number of lines keeps tensors of one size from sharing their cache sets.
         length = (-(-size // _LINE) | 1) * _LINE
         with self.lock:
-            while self.ended:
-                self._take_back(*self.loans.pop(id(self.ended.pop()))[1])
+            self._take_back_ended()
             region, start = self._cut(length)
             # Every view of the loan keeps it alive. Without the memoryview, NumPy would tie them to the region instead.
             loan = np.frombuffer(self.regions[region][start : start + size], np.uint8)
@@ -79,15 +93,22 @@ class _Arena:
             if end - start >= length:
                 self.gaps[index : index + 1] = [(region, start + length, end)] if end - start > length else []
                 return region, start
-        # Regions that lie unused have proved too small.
-        for gap in [gap for gap in self.gaps if gap[2] - gap[1] == len(self.regions[gap[0]])]:
-            self.gaps.remove(gap)
-            del self.regions[gap[0]]
+        self.drop_unused()  # They have proved too small.
         size, region = max(length, _REGION), max(self.regions, default=0) + 1
         block = np.empty(size + _LINE, np.uint8)
         self.regions[region] = block[-block.ctypes.data % _LINE :][:size].data
         self.gaps.append((region, 0, size))
         return self._cut(length)
+
+    def drop_unused(self) -> None:
+        self._take_back_ended()
+        for gap in [gap for gap in self.gaps if gap[2] - gap[1] == len(self.regions[gap[0]])]:
+            self.gaps.remove(gap)
+            del self.regions[gap[0]]
+
+    def _take_back_ended(self) -> None:
+        while self.ended:
+            self._take_back(*self.loans.pop(id(self.ended.pop()))[1])
 
     def _take_back(self, region: int, start: int, end: int) -> None:
         first = last = bisect.bisect(self.gaps, (region, start, end))
@@ -99,5 +120,6 @@ class _Arena:
 
 
 _arena = _Arena()
+_owners: set[int] = set()
 if hasattr(os, "register_at_fork"):  # Another thread may have held the lock.
     os.register_at_fork(after_in_child=release)

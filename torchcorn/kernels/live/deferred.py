@@ -163,7 +163,9 @@ def _stand_in(step: Pending, shape: Sequence[int]) -> Deferred:
 def _empty_stand_in(step: Pending, shape: Sequence[int]) -> Deferred:
     _, channels, height, width = shape
     strides = (height * width, width, 1) if step.on_displaced else (1, width * channels, channels)
-    return Tensor._make_wrapper_subclass(Deferred, shape, (channels * height * width, *strides), dtype=torch.float32)
+    result = Tensor._make_wrapper_subclass(Deferred, shape, (channels * height * width, *strides), dtype=torch.float32)
+    torch._C._set_throw_on_mutable_data_ptr(result)  # A C++ extension then gets an error, and not a null pointer.
+    return result
 
 
 class _StockGradient(torch.autograd.Function):

@@ -148,7 +148,7 @@ def sum_gradients(
     passed: Floats,
     all_sums: Floats,
 ) -> None:
-    """Sum g and g c for each group, and with an activation write g to `passed`. ReLU may be told by its `output`."""
+    """Sum g and g c for each group. After a residual sum, ReLU is told by its `output`, and g is kept in `passed`."""
     pixels, channels, _, padded = batch
     ahead = ahead_of(channels)
     for group in range(first, last):
@@ -169,6 +169,7 @@ def sum_gradients(
                             prefetch(output + (at + ahead))
                             before = load_some(output + at, count)
                         value = pass_gradient(activation, before, value)
+                    if is_given(passed):
                         prefetch(passed + (at + ahead))
                         store_some(passed + at, value, count)
                     total, moment = total + value, multiply_add(value, centred, moment)
@@ -183,10 +184,11 @@ def backward(
     last: int,
     batch: NormShape,
     of_batch: bool,
+    activation: int,
     terms: Floats,
     sums: Floats,
     images: Floats,
-    passed: Floats,
+    gradient: Floats,
     scratch: Floats,
     image_gradient: Floats,
     weight_gradient: Floats,
@@ -215,14 +217,15 @@ def backward(
     for end in range(last, first, -RUN):  # The last pixels are still in cache.
         for lane in range(0, channels, LANES):
             count, at = channels - lane, (end - 1) * channels + lane
-            mean, scale, _shift = load_terms(terms, channels, lane, count)
+            mean, scale, shift = load_terms(terms, channels, lane, count)
             slope, offset = load(slopes + lane), load(offsets + lane)
             for _ in range(min(RUN, end - first)):
-                correction = splat(0)
-                prefetch(passed + (at + behind))
+                prefetch(images + (at + behind))
+                prefetch(gradient + (at + behind))
                 prefetch(image_gradient + (at + behind))
-                if of_batch:
-                    prefetch(images + (at + behind))
-                    correction = multiply_add(load_some(images + at, count) - mean, slope, offset)
-                store_some(image_gradient + at, multiply_add(load_some(passed + at, count), scale, correction), count)
+                centred, value = load_some(images + at, count) - mean, load_some(gradient + at, count)
+                if activation:
+                    value = pass_gradient(activation, multiply_add(centred, scale, shift), value)
+                correction = multiply_add(centred, slope, offset) if of_batch else splat(0)
+                store_some(image_gradient + at, multiply_add(value, scale, correction), count)
                 at -= channels
