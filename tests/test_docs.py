@@ -60,6 +60,13 @@ def test_the_command_pages_examples(cli, desk):
     run_commands(cli, "\n".join(blocks("docs/commands.md", "sh") + blocks("docs/deployment.md", "sh")))
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_the_training_pages_examples(cli, desk):
+    make_photos(Path("samples"), ("11.8", "13", "14.8"))
+    run_commands(cli, "\n".join(blocks("docs/training.md", "sh")))
+    exec("\n".join(blocks("docs/training.md", "python")), {})
+
+
 def test_the_migration_guides_examples(cli, desk, golden):
     shutil.copytree(golden, "old/checkpoints")
     for split in ("train", "test"):

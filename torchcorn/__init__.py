@@ -1,4 +1,4 @@
-"""TensorFlow 1 image pipelines in PyTorch: the same files and the same numbers."""
+"""TensorFlow image models in PyTorch: the same files and the same numbers."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from torchcorn.reporting.page import report as report
     from torchcorn.training.train import train as train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 # Names load on first use, so that commands which need no torch never import it.
 _HOMES = {
