@@ -274,6 +274,23 @@ def decoded_inside():
 
 
 @program
+def noise_in_training():
+    training, x = switch(), conv(images())
+    x = tf.cond(training, lambda: tf.nn.dropout(x, rate=0.1), lambda: x)
+    return dense(tf.cond(training, lambda: x + tf.random_normal(tf.shape(x)), lambda: x))
+
+
+@program
+def layer_norm_as_batch_norm():
+    """As Keras 2 builds it."""
+    x = conv(images())
+    pixels = tf.shape(x)[0] * 144
+    grouped = tf.reshape(x, [1, pixels, 4, 1])
+    y = tf.nn.fused_batch_norm(grouped, tf.ones([pixels]), tf.zeros([pixels]), data_format="NCHW")[0]
+    return dense(tf.reshape(y, tf.shape(x)) * variable(4) + variable(4))
+
+
+@program
 def binary():
     return tf.sigmoid(dense(images(), 1))
 

@@ -75,6 +75,8 @@ def after_one_update(folder, run, result):
         ("dataset_of_batches", "resize conv dense"),
         ("decoded_inside", "conv dense"),
         ("constant_channels", "conv pad pad dense"),
+        ("noise_in_training", "conv dropout dense"),
+        ("layer_norm_as_batch_norm", "conv layer_norm dense"),
         ("fed_queue", "conv dense"),
     ],
 )

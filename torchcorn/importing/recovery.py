@@ -116,7 +116,7 @@ def recover_recipe(network: FoundNetwork, head: Head, training: FoundTraining, p
     }
     model: dict[str, Any] = {"layers": first + tables, "task": "regression" if head.is_regression else "classification"}
     model["freeze"] = _frozen(named, training)
-    step = training.step and network.probe.tensors.get(training.step.name)
+    step = network.probe.tensors.get(training.step.name) if training.step else None
     if training.step and step is not None and step.dtype.name in _STEP_TYPES:
         model["tf_step"] = training.step.name, step.dtype.name
     height, width, channels = shape = preparation.image(wanted)
@@ -207,15 +207,16 @@ def _table(
 def _open_head(layers: list[Made], tables: list[dict[str, Any]]) -> None:
     """The last layer with a kernel takes its size from the data, so that `start_from` can give it other classes."""
     for made, table in zip(reversed(layers), reversed(tables), strict=True):
-        if made.shape[-1] != layers[-1].shape[0] or len(made.inputs) > 1 or made.kind == "depthwise_conv":
+        if (
+            made.shape[-1] != layers[-1].shape[0]
+            or len(made.inputs) > 1
+            or made.kind == "depthwise_conv"
+            or made.settings.get("groups", 1) > 1
+        ):
             return
-        if made.kind == "dense" or (made.kind == "conv" and _HAS_OPEN_CONV):
-            table.pop("units" if made.kind == "dense" else "channels")
         if made.kind in FILTERS:
+            del table["units" if made.kind == "dense" else "channels"]
             return
-
-
-_HAS_OPEN_CONV = not next(each for each in msgspec.structs.fields(KINDS["conv"]) if each.name == "channels").required
 
 
 def _frozen(named: dict[Made, str], training: FoundTraining) -> list[str]:
@@ -255,4 +256,6 @@ def _grouped(layers: list[Made]) -> list[str]:
     """A deep network says the same of many dropouts."""
     dropouts = [made for made in layers if made.kind == "dropout"]
     more = f" (as for {len(dropouts) - 1} more)" * (len(dropouts) > 1)
-    return [made.note + more for made in dropouts[:1]] + [made.note for made in layers if made.kind != "dropout"]
+    return [made.note + more for made in dropouts[:1]] + [
+        *dict.fromkeys(made.note for made in layers if made.kind != "dropout")
+    ]

@@ -1,7 +1,7 @@
 """How a graph was fed and what its outputs are called: from the options, the graph and the data, or else a question."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ class Answers:
 
 def resize_for(preparation: Preparation, wanted: Image) -> Resize:
     fit = preparation.fit if preparation.fit in ("crop", "pad") else "stretch"
-    return Resize(*preparation.image(wanted), fit=fit)  # type: ignore[arg-type]
+    return Resize(*preparation.image(wanted), fit=fit)
 
 
 def settle(
@@ -80,7 +80,7 @@ def settle(
         gaps.append(f"whether the data bears these options out. {problem}".rstrip("."))
     if inlet.is_bytes and given.get("pixels", (0, 255)) != (0, 255):
         gaps.append(f"whether the given pixel range is right: {inlet.wire.node} gives bytes, from 0 to 255")
-    return Answers(Preparation(**{"pixels": (0, 255), "size": size} | given), classes, findings, tuple(gaps))  # type: ignore[arg-type]
+    return Answers(replace(base, **given), classes, findings, tuple(gaps))
 
 
 def _choices(wanted: Image, size: Sequence[int] | None, is_mixed: bool, is_bytes: bool) -> dict[str, list[Any]]:

@@ -91,7 +91,7 @@ def _photos(folder: Path, settings: Data, most: int) -> TrialData:
 
 def _common_shape(photos: list) -> Image | None:
     shapes = {load_photo(photos[position], None).shape for position in evenly_spaced(len(photos), 8)}
-    return shapes.pop() if len(shapes) == 1 else None  # type: ignore[return-value]
+    return shapes.pop() if len(shapes) == 1 else None
 
 
 def _loader(images: list) -> Callable[[Resize], Tensor]:
@@ -101,6 +101,6 @@ def _loader(images: list) -> Callable[[Resize], Tensor]:
         loaded = [resize_pixels(image, resize) for image in images] if is_arrays else list(load_photos(images, resize))
         for error in (each for each in loaded if isinstance(each, InputError)):
             raise error
-        return torch.from_numpy(np.stack(loaded)).permute(0, 3, 1, 2)  # type: ignore[arg-type]
+        return torch.from_numpy(np.array(loaded)).permute(0, 3, 1, 2)
 
     return load

@@ -79,6 +79,17 @@ def viewed(source: Held, view: np.ndarray) -> Held:
     return replace(source, view=None if is_plain else view, shape=view.shape, channels_first=first, wire=None, note="")
 
 
+def label(result: Held, flow: Flow) -> Held:
+    """Record which tensor a new layer equals, where it is that tensor as TensorFlow lays it out."""
+    made, result.wire = result.made, flow.wire
+    if made.tensor is None and flow.wire and made.inputs and math.prod(made.shape) == math.prod(result.shape):
+        if result.view is None:
+            made.tensor = flow.wire, False
+        elif result.channels_first and np.array_equal(result.view, held(made, result, 4, True).positions()):
+            made.tensor = flow.wire, True
+    return result
+
+
 def is_permutation(source: Held) -> bool:
     size = math.prod(source.made.shape)
     return source.view is None or (source.view.size == size and bool(np.bincount(source.view.ravel()).max() == 1))

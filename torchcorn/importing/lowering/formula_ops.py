@@ -8,7 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from torchcorn.importing.lowering.arranging import arranged, held, is_permutation, make, own_axis, own_layout, viewed
+from torchcorn.importing.lowering.arranging import (
+    arranged,
+    held,
+    is_permutation,
+    label,
+    make,
+    own_axis,
+    own_layout,
+    viewed,
+)
 from torchcorn.importing.lowering.idioms import Idiom, recognise
 from torchcorn.importing.lowering.numpy_ops import operation
 from torchcorn.importing.lowering.values import (
@@ -37,7 +46,8 @@ _UNARY: dict[str, tuple[str, dict[str, Any]]] = {
     **{op: ("power", {"exponent": n}) for op, n in {"Square": 2, "Sqrt": 0.5, "Rsqrt": -0.5, "Reciprocal": -1}.items()},
     "Neg": ("scale", {"factor": -1}),
 }
-_IN_IDIOMS_ONLY = ("Floor", "Greater", "GreaterEqual", "Less", "LessEqual", "Select", "Erfc")
+_COMPARISONS = ("Greater", "GreaterEqual", "Less", "LessEqual")
+_IN_IDIOMS_ONLY = (*_COMPARISONS, "Floor", "Select", "Erfc")
 
 
 def formula(node: Node, *operands: Value, op: str | None = None) -> Flow:
@@ -94,17 +104,6 @@ def settle(flow: Flow) -> Held:
             flow.settled if result.view is None else viewed(flow.settled, result.view.reshape(flow.shape)), flow
         )
     return flow.settled
-
-
-def label(result: Held, flow: Flow) -> Held:
-    """Record which tensor a new layer equals, where it is that tensor as TensorFlow lays it out."""
-    made, result.wire = result.made, flow.wire
-    if made.tensor is None and flow.wire and made.inputs and math.prod(made.shape) == math.prod(result.shape):
-        if result.view is None:
-            made.tensor = flow.wire, False
-        elif result.channels_first and np.array_equal(result.view, held(made, result, 4, True).view):  # type: ignore[arg-type]
-            made.tensor = flow.wire, True
-    return result
 
 
 def layer_of(value: Value, node: Node, rank: int | None = None, channels_first: bool = False) -> Made:
@@ -321,8 +320,8 @@ def _bias_add(node: Node, flow: Flow, bias: Value) -> Flow:
 
 def _cast(node: Node, flow: Flow) -> Flow:
     target = node.attributes["DstT"]
-    is_mask = isinstance(flow, Formula) and flow.op in _IN_IDIOMS_ONLY[:5]
-    if target in ("float32", "float64") or (is_mask and flow.op != "Floor"):  # type: ignore[attr-defined]
+    is_mask = isinstance(flow, Formula) and flow.op in _COMPARISONS
+    if target in ("float32", "float64") or is_mask:
         return flow
     if target in ("float16", "bfloat16"):
         if flow.images:
@@ -334,7 +333,7 @@ def _cast(node: Node, flow: Flow) -> Flow:
     raise CannotCarry(node, f"it rounds to {target}")
 
 
-def _stop_gradient(node: Node, flow: Flow) -> Flow:
+def _unchanged(node: Node, flow: Flow) -> Flow:
     return flow
 
 
@@ -363,7 +362,7 @@ FORMULA_OPS: dict[str, Callable[..., Value]] = {
     "BiasAdd": _bias_add,
     "Cast": _cast,
     "ClipByValue": _clip,
-    "StopGradient": _stop_gradient,
+    "StopGradient": _unchanged,
     "ZerosLike": _zeros_like,
     "OnesLike": _zeros_like,
 }

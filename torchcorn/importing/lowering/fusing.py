@@ -23,13 +23,31 @@ def fused(end: Made, kept: set[Made]) -> tuple[Made, dict[Made, Made]]:
             first = new.inputs[0]
             if (rule := _RULES.get((first.kind, new.kind))) and (both := rule(first, new)):
                 new = replace(both, tensor=made.tensor)
-        if new.kind == "scale" and new.settings.get("factor", 1) == 1 and new.settings.get("offset", 0) == 0:
-            readers[made] += readers[made.inputs[0]] - 1 + (made.inputs[0] in kept)
-            new = new.inputs[0]
+        if (same := _passed_on(new)) is not None:
+            readers[made] += readers[made.inputs[same]] - 1 + (made.inputs[same] in kept)
+            new = new.inputs[same]
         elif new.kind == "clip" and (name := _CLIPS.get((new.settings.get("low"), new.settings.get("high")))):
             new = replace(new, kind=name, settings={})
         became[made] = new
     return became[end], became
+
+
+def _passed_on(made: Made) -> int | None:
+    """Which input this layer equals. The flip that a batch's random mask does not choose is multiplied by zero."""
+    if made.kind == "scale":
+        return 0 if _constants(made) == (1, 0) else None
+    live = [at for at, source in enumerate(made.inputs) if not _is_zero(source)] if made.kind == "sum" else []
+    return live[0] if len(live) == 1 and made.inputs[live[0]].shape == made.shape else None
+
+
+def _constants(scale: Made) -> tuple[Any, ...]:
+    return tuple(scale.settings.get(*key) for key in _SCALE_KEYS)
+
+
+def _is_zero(made: Made) -> bool:
+    while made.kind in ("transpose", "pick"):
+        made = made.inputs[0]
+    return made.kind == "scale" and _constants(made) == (0, 0)
 
 
 def _with_bias(first: Made, second: Made) -> Made | None:
@@ -67,7 +85,7 @@ def _bounds(first: Made, second: Made) -> Made | None:
 
 
 _SCALE_KEYS = (("factor", 1), ("offset", 0))
-_CLIPS = {(0, None): "relu", (0, 6): "relu6"}
+_CLIPS: dict[tuple[float | None, float | None], str] = {(0, None): "relu", (0, 6): "relu6"}
 _RULES: dict[tuple[str, str], Callable[[Made, Made], Made | None]] = {
     **{(kind, "affine"): _with_bias for kind in (*FILTERS, "affine")},
     **{(kind, "affine"): lambda a, b: _with_bias(a, b) or _with_scale(a, b) for kind in ("batch_norm", "layer_norm")},

@@ -19,6 +19,7 @@ from torchcorn.records.layouts.raw import square_shape
 from torchcorn.tf_files.nodes import Node, Wire, reach
 
 PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
+RESIZED = "resizes: torchcorn has its own way"
 _DECODERS = ("DecodeJpeg", "DecodePng", "DecodeBmp", "DecodeGif", "DecodeImage")
 _PARSERS = ("ParseExample", "ParseExampleV2", "ParseSingleExample")
 _TRIAL_SIDE = 320  # Of the image that is followed until the graph shows its true size.
@@ -177,67 +178,53 @@ def _is_bytes(node: Node) -> bool:
 
 def look_for_shape(inlet: Inlet, wire: Wire, operands: Sequence[Value], has_given: bool) -> None:
     """While the image's size is open, the first operation that states it settles it."""
-    node, flow, wanted = wire.node, operands[0], inlet.wanted
+    flow, wanted, op = operands[0], inlet.wanted, operation(wire.node)
     if not isinstance(flow, Flow) or wanted is None:
         return
-    other = operands[1].array if len(operands) > 1 and isinstance(operands[1], Numbers) else None
-    op, has_batch = operation(node), len(flow.shape) in (2, 4) or flow.count > 1
-    sizes: Shape = ()
-    if other is None:
-        is_pixels = op not in ("Shape", "Size", "Rank") and len(recorded := delivered_shape(wire) or ()) >= 3
-        sizes, has_batch = (recorded, len(recorded) == 4 or flow.count > 1) if is_pixels else ((), False)
-    elif op == "Reshape":
-        sizes = tuple(other.ravel().tolist())
-        has_batch = len(sizes) == 4 or flow.count > 1 or (len(sizes) > 1 and sizes[0] == -1)
-    elif op in RESIZES:
-        sizes, has_batch = (*other.tolist(), -1), False
-    elif op == "MatMul":
-        sizes, has_batch = (other.shape[bool(node.attributes.get("transpose_b"))],), False
-    elif op in _CONVOLUTIONS:
-        is_first = node.attributes.get("data_format") == "NCHW" and flow.shape == inlet.tensor
-        sizes, has_batch = (
-            (other.shape[2], -1, -1) if is_first or inlet.channels_first else (-1, -1, other.shape[2]),
-            False,
-        )
-    sizes = sizes[1:] if has_batch else sizes
+    other = operands[1] if len(operands) > 1 and isinstance(operands[1], Numbers) else None
+    sizes = _sizes_shown(wire, flow, other, inlet)
     if flow.is_learned:
-        is_stated = (
-            len(sizes) == 1
-            and sizes[0] > 0
-            and (
-                op == "MatMul"
-                or (
-                    np.array_equal(other, operands[1].for_other_batch())
-                    and not any(leaf.node.op == "Shape" for leaf in operands[1].leaves())
-                )
-            )
-        )
-        if is_stated and not has_given and (side := _side_that_fits(settle(flow).made, sizes[0])):
-            note = f"the images' size: {side}x{side} is the square that fits the layers evenly; --shape gives another"
-            raise ShapeFound(tuple(side if size < 0 else size for size in wanted), note)
+        is_stated = other is not None and all(leaf.node.op != "Shape" for leaf in other.leaves())
+        if is_stated and len(sizes) == 1 and sizes[0] > 0 and not has_given:
+            _find_side(settle(flow).made, sizes[0], wanted)
     elif len(sizes) == 1 and op == "MatMul":
         is_flat = len(inlet.tensor) < 3 or len(flow.shape) == len(inlet.tensor)
         raise ShapeFound(sizes) if is_flat else _square(sizes[0])
     elif len(sizes) in (2, 3):
         found = tuple(known if known > 0 else new for known, new in zip(wanted, (*sizes, 1), strict=False))
+        note = f"how {wire.node} {RESIZED}, unless --shape or --data gives one size"
         if found != wanted:
-            note = f"how {node} resizes: torchcorn has its own way, unless --shape or --data gives one size"
             raise ShapeFound(found, note * (op in RESIZES and not has_given))
+
+
+def _sizes_shown(wire: Wire, flow: Flow, other: Numbers | None, inlet: Inlet) -> Shape:
+    """What an operation, its second input or its recorded output says of one image. -1 is a size that stays open."""
+    node, op = wire.node, operation(wire.node)
+    if other is None:
+        recorded = () if op in ("Shape", "Size", "Rank") else delivered_shape(wire) or ()
+        return recorded[len(recorded) == 4 or flow.count > 1 :] if len(recorded) >= 3 else ()
+    if op == "Reshape":
+        sizes = tuple(other.array.ravel().tolist())
+        return sizes[len(sizes) == 4 or flow.count > 1 or (len(sizes) > 1 and sizes[0] == -1) :]
+    if op in _CONVOLUTIONS:
+        is_first = inlet.channels_first or (node.attributes.get("data_format") == "NCHW" and flow.shape == inlet.tensor)
+        return (other.shape[2], -1, -1) if is_first else (-1, -1, other.shape[2])
+    if op == "MatMul":
+        return (other.shape[bool(node.attributes.get("transpose_b"))],)
+    return (*other.array.tolist(), -1) if op in RESIZES else ()
 
 
 def _square(count: int) -> Exception:
     return ShapeFound(shape) if (shape := square_shape(count, "uint8")) else OpenShape()
 
 
-def _side_that_fits(last: Made, count: int) -> int | None:
-    """The one square size that gives a dense layer its inputs with no row left over at any stride.
-
-    None where the size does not matter at this point.
-    """
+def _find_side(last: Made, count: int, wanted: Shape) -> None:
+    """Seek the one square size that gives a dense layer its inputs with no row left over at any stride."""
     layers = [(made, KINDS[made.kind](**made.settings)) for made in in_order(last)[1:]]
     image, fitting, counts = in_order(last)[0], [], set()
     for side in range(1, _LARGEST_SIDE + 1):
-        shapes, is_even = {image: (side, side, image.shape[2])}, True
+        shapes: dict[Made, Shape] = {image: (side, side, image.shape[2])}
+        is_even = True
         with suppress(Misfit):
             for made, layer in layers:
                 given = shapes[made.inputs[0]]
@@ -247,9 +234,10 @@ def _side_that_fits(last: Made, count: int) -> int | None:
                     is_even = is_even and (given[0] - spare) % pair(layer.stride)[0] == 0
             counts.add(math.prod(shapes[last]))
             fitting += [(side, is_even)] * (math.prod(shapes[last]) == count)
-    if len(counts) == 1:
-        return None
+    if len(counts) == 1:  # After a global pool, the size no longer shows.
+        return
     sides = [side for side, is_even in fitting if is_even or len(fitting) == 1]
     if len(sides) != 1:
         raise OpenShape(f" Square images of {fitting[0][0]} to {fitting[-1][0]} pixels would fit." if fitting else "")
-    return sides[0]
+    note = f"the images' size: {sides[0]}x{sides[0]} is the square that fits the layers evenly; --shape gives another"
+    raise ShapeFound(tuple(sides[0] if size < 0 else size for size in wanted), note)

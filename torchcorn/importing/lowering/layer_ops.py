@@ -197,6 +197,28 @@ def _batch_norm(node: Node, flow: Flow, parts: dict[str, Value], epsilon: float,
     return held(make("batch_norm", layer_of(flow, node, None, first), node, weights, **settings), flow, None, first)
 
 
+def as_layer_norm(node: Node) -> Wire | None:
+    """Keras 2 normalises a layer by reshaping each pixel into a channel of a batch norm, and back."""
+    norm, before = node.input(0), node.input(0).input(0)
+    is_norm = norm.op.startswith("FusedBatchNorm") and norm.attributes.get("is_training", True)
+    if not (is_norm and node.op == before.op == "Reshape" and norm.attributes.get("data_format") == "NCHW"):
+        return None
+    inputs = [*before.inputs, *norm.inputs[1:3], node.inputs[1]]
+    return Wire(Node(norm.name, "LayerNorm", norm.attributes, inputs=inputs))
+
+
+def _layer_norm(node: Node, flow: Flow, grouped: Numbers, scale: Numbers, offset: Numbers, after: Numbers) -> Flow:
+    batch, _, size, columns = grouped.array.tolist()
+    is_plain = (scale.array == 1).all() and not offset.array.any() and scale.marks | offset.marks <= {"batch"}
+    over = {math.prod(flow.shape): "all", flow.shape[-1]: "channels"}.get(size)
+    if not (is_plain and over and batch == columns == 1 and after.array.tolist()[1:] == [*flow.shape[1:]]):
+        raise CannotCarry(node, "it mixes the images of a batch")
+    epsilon = typed(node.attributes.get("epsilon", 1e-4))
+    return held(
+        make("layer_norm", layer_of(flow, node), node, epsilon=epsilon, over=over, scale=False, centre=False), flow
+    )
+
+
 def _softmax(node: Node, flow: Flow) -> Flow:
     kind, source = "softmax" if node.op == "Softmax" else "log_softmax", settle(flow)
     if len(flow.shape) == 2 and flow.shape[0] > 1:  # Several rows for each image.
@@ -251,6 +273,7 @@ LAYER_OPS: dict[str, Callable[..., Value]] = {
     **dict.fromkeys(RESIZES, _resize),
     **dict.fromkeys(("AdjustContrast", "AdjustContrastv2", "AdjustSaturation", "AdjustHue"), _adjust),
     "MatMul": _matrix_product,
+    "LayerNorm": _layer_norm,
     "LRN": _response_norm,
     "FusedBatchNorm": _fused_batch_norm,
     "BatchNormWithGlobalNormalization": _global_batch_norm,

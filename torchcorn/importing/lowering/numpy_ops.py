@@ -163,7 +163,7 @@ def _sparse_cross_entropy(a: Attributes, logits: Array, labels: Array) -> list[A
 
 def _one_hot(a: Attributes, labels: Array, depth: Array, on: Array, off: Array) -> Array:
     _bounded([labels.size, int(depth)])
-    return np.moveaxis(np.where(labels[..., None] == np.arange(depth), on, off), -1, a.get("axis", -1))
+    return np.moveaxis(np.where(labels[..., None] == np.arange(int(depth)), on, off), -1, a.get("axis", -1))
 
 
 def _broadcast_axes(_: Attributes, *shapes: Array) -> list[Array]:
@@ -181,7 +181,7 @@ def _stitch(_: Attributes, *operands: Array) -> Array:
 
 def _range(_: Attributes, start: Array, limit: Array, step: Array) -> Array:
     _bounded([(limit.item() - start.item()) / step.item()])
-    return np.arange(start, limit, step)
+    return np.arange(start.item(), limit.item(), step.item(), dtype=start.dtype)
 
 
 def _pad(_: Attributes, x: Array, margins: Array, value: Array | int = 0) -> Array:
@@ -253,12 +253,14 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "LogSoftmax": _log_softmax,
     "L2Loss": lambda x: np.square(x).sum() / 2,
 }
-_REDUCTIONS = {"Sum": np.sum, "Mean": np.mean, "Prod": np.prod, "Max": np.max, "Min": np.min}
+_REDUCTIONS: dict[str, Callable[..., Any]] = {
+    name: getattr(np, name.lower()) for name in ("Sum", "Mean", "Prod", "Max", "Min", "All", "Any")
+}
 
 FOLDS: dict[str, Callable[..., Any]] = {
     **REARRANGING,
     **{name: _each(function) for name, function in _ELEMENTWISE.items()},
-    **{name: _reduction(function) for name, function in (_REDUCTIONS | {"All": np.all, "Any": np.any}).items()},
+    **{name: _reduction(function) for name, function in _REDUCTIONS.items()},
     "Cast": _cast,
     "Select": _select,
     "Shape": lambda a, x: np.array(x.shape, np.int64),

@@ -148,11 +148,12 @@ def in_order(end: Made) -> list[Made]:
     return list(done)
 
 
-class Images(NamedTuple):
+@dataclass(frozen=True)
+class Images:
     """Which images a tensor holds. With a count of 1 every axis belongs to that image; else the first is the batch."""
 
     source: str
-    count: int = 1  # type: ignore[assignment]
+    count: int = 1
     is_open: bool = False
 
 

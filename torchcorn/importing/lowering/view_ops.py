@@ -105,7 +105,7 @@ def _rearrange(node: Node, port: int, *operands: Value) -> Flow:
     if source.shape[0] != 1 or owners.ndim == 0 or owners.size == 0:
         raise CannotCarry(node, _MIXES)
     view = moved(np.broadcast_to(source.positions(), full))
-    firsts = owners[(slice(None), *[0] * (owners.ndim - 1))]
+    firsts = np.array([rows.flat[0] for rows in owners])
     if not ((owners[0] == firsts[0]).all() and (owners[-1] == firsts[-1]).all() and (np.diff(firsts) == 1).all()):
         raise CannotCarry(node, _MIXES)
     if len(firsts) < images.count:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from torchcorn.errors import InputError
-from torchcorn.importing.lowering.arranging import arranged, held, viewed
-from torchcorn.importing.lowering.formula_ops import FORMULA_OPS, label, settle
+from torchcorn.importing.lowering.arranging import arranged, held, label, viewed
+from torchcorn.importing.lowering.formula_ops import FORMULA_OPS, settle
 from torchcorn.importing.lowering.inlets import PLACEHOLDERS, Inlet, inlet_at, is_source, look_for_shape
-from torchcorn.importing.lowering.layer_ops import LAYER_OPS
+from torchcorn.importing.lowering.layer_ops import LAYER_OPS, as_layer_norm
 from torchcorn.importing.lowering.numpy_ops import FOLDS, fold, operation
 from torchcorn.importing.lowering.pipelines import behind, is_delivery
 from torchcorn.importing.lowering.values import (
@@ -52,6 +52,7 @@ class Walk:
     start: Wire | None = None  # Where the image enters, if that is not for the graph to say.
     given_shape: Shape | None = None
     shown_shape: Shape | None = None
+    held_back: frozenset[Node] = frozenset()  # Switch nodes that go against their test.
     values: dict[Wire, Value | None] = field(default_factory=dict)
     switches: dict[Wire, bool] = field(default_factory=dict)
     inlets: list[Inlet] = field(default_factory=list)
@@ -110,7 +111,7 @@ class Walk:
                 else self._image(wire)
             )
         if wire not in self._behind:
-            self._behind[wire] = behind(wire, self.graph)
+            self._behind[wire] = behind(wire, self.graph) or as_layer_norm(node)
         if earlier := self._behind[wire]:
             return self._delivered(wire, earlier)
         if op == "Const" or node.is_variable or op.startswith("Placeholder"):
@@ -138,7 +139,7 @@ class Walk:
         if operation(node) != "Switch":
             return self._need(wire) is None
         test = self._test(node.inputs[1], node)
-        return test is None or test != wire.port
+        return test is None or (test != wire.port) != (node in self.held_back)
 
     def _test(self, wire: Wire, user: Node) -> bool | None:
         if (test := self._need(wire)) is None:

@@ -144,7 +144,7 @@ def _products(graph: Graph) -> set[Node]:
 def _stored_in(kernel: Node) -> set[Node]:
     nodes = cone([kernel])
     return {node for node in nodes if node.is_variable and node.attributes.get("dtype") != "bool"} or {
-        node for node in nodes if node.op == "Const" and np.ndim(node.attributes.get("value")) > 1
+        node for node in nodes if node.op == "Const" and np.ndim(node.attributes.get("value", 0)) > 1
     }
 
 

@@ -11,19 +11,22 @@ from torchcorn.errors import InputError, some_of
 from torchcorn.importing.lowering.arranging import arranged, make, viewed
 from torchcorn.importing.lowering.formula_ops import settle
 from torchcorn.importing.lowering.fusing import FILTERS, fused
-from torchcorn.importing.lowering.inlets import Inlet, OpenShape, OtherShape, ShapeFound
+from torchcorn.importing.lowering.inlets import RESIZED, Inlet, OpenShape, OtherShape, ShapeFound
 from torchcorn.importing.lowering.numpy_ops import operation
+from torchcorn.importing.lowering.pipelines import is_delivery
 from torchcorn.importing.lowering.values import CannotCarry, Flow, Held, Made, StoredWeight, common_images, in_order
 from torchcorn.importing.lowering.walk import Walk, is_known_operation
 from torchcorn.importing.tracing.graph_choice import Choice, End, Use, choose_network, shapeless_image
 from torchcorn.importing.tracing.probing import Probe, cone, forward, trusting_the_graph
 from torchcorn.importing.tracing.statistics import moving_average
 from torchcorn.recipe.layer_rules import Shape, spell
-from torchcorn.tf_files.nodes import Graph, Node, Wire, upstream
+from torchcorn.tf_files.nodes import Graph, Node, Wire, reach, upstream
 from torchcorn.tf_files.stored_model import StoredModel
 
 _MOST_HEADS = 32  # Rows of one output. More are a detector's boxes, or a map.
 _USUAL_DECAY = 0.99
+_MOST_HELD_BACK = 20
+_PRODUCTS = ("Conv2D", "DepthwiseConv2dNative", "MatMul")
 _CONTROL = ("Identity", "Switch", "Merge", "RandomUniform", "PlaceholderWithDefault")
 
 
@@ -43,7 +46,7 @@ class FoundNetwork:
     @property
     def resizes(self) -> bool:
         """Whether the images' size is only the one that the graph resizes any image to."""
-        return any("resizes: torchcorn" in note for note in self.notes)
+        return any(RESIZED in note for note in self.notes)
 
     @property
     def layers(self) -> list[Made]:
@@ -114,7 +117,7 @@ def _network(model: StoredModel, graph: Graph, choice: Choice, start: Wire | Non
     if trained:
         notes += [note for note in trained.walk.notes if note not in notes]
         is_whole = _graft(used.end, trained.end)
-    if walk.switches and not (trained and is_whole):
+    if walk.switches and not (trained and is_whole and not trained.walk.held_back):
         setting = some_of([f"{wire.node.name} = {value}" for wire, value in walk.switches.items()])
         notes.append(f"what else the graph does in training: this is what it does with {setting}")
     within = upstream(end.wire.node for end in choice.heads)
@@ -158,14 +161,33 @@ def _both_ways(walk: Walk, heads: Sequence[End]) -> tuple[_Followed, _Followed |
         ):
             raise
         return flipped, None
-    if usual.walk.switches:
-        with suppress(InputError):
-            flipped = _follow([replace(_afresh(usual.walk), is_flipped=True)], heads)
-    return (flipped, usual) if flipped and flipped.training_signs < usual.training_signs else (usual, flipped)
+    if usual.walk.switches and (flipped := _flipped(usual.walk, heads)) and not flipped.walk.held_back:
+        return (flipped, usual) if flipped.training_signs < usual.training_signs else (usual, flipped)
+    return usual, flipped
+
+
+def _flipped(walk: Walk, heads: Sequence[End]) -> _Followed | None:
+    """With the switches set the other way. A cond whose other branch cannot be followed stays as it was."""
+    held_back: frozenset[Node] = frozenset()
+    for _ in range(_MOST_HELD_BACK):
+        try:
+            return _follow([replace(_afresh(walk), is_flipped=True, held_back=held_back)], heads)
+        except CannotCarry as error:
+            after = reach([error.node], lambda node: [] if node.op == "Merge" else node.users)
+            merges = [node for node in after if node.op == "Merge"]
+            cond = reach(
+                merges, lambda node: [] if node.op == "Switch" else [w.node for w in node.inputs + node.controls]
+            )
+            if not (switches := {node for node in cond if node.op == "Switch"} - held_back):
+                return None
+            held_back |= switches
+        except InputError:
+            return None
+    return None
 
 
 def _afresh(walk: Walk) -> Walk:
-    return Walk(walk.graph, walk.tensors, walk.is_flipped, walk.start, walk.given_shape, walk.shown_shape)
+    return replace(walk, values={}, switches={}, inlets=[], deliveries=[], notes=[])
 
 
 def _follow(walks: list[Walk], heads: Sequence[End]) -> _Followed:
@@ -253,6 +275,8 @@ def _settle_statistics(made: Made, probe: Probe, within: set[Node], is_alone: bo
     found = [moving_average(probe, wires, made.shape[-1], within) for wires in statistics or ()]
     decay = next((each.decay for each in found if each and each.decay is not None), _USUAL_DECAY)
     made.settings.setdefault("decay", decay)
+    if any(each and each.is_debiased for each in found):
+        made.note = "batch norm's zero_debias: the moving averages go on here without that correction"
     if made.statistics is None:
         return
     if "running_mean" not in made.weights and found[0] and found[1]:
@@ -284,20 +308,12 @@ def _with_advice(error: CannotCarry, heads: Sequence[End]) -> InputError:
     """Name the remaining obstacles too, so that they need not be found one by one, and the ways around."""
     nodes = upstream(end.wire.node for end in heads)
     later = (forward([error.node]) & nodes) - {error.node}
-    others = sorted(
-        {node.op for node in later if not is_known_operation(operation(node)) and operation(node) not in _CONTROL}
-        - {error.node.op}
-    )
-    advice = f" It also holds {', '.join(others[:8])}." if others else ""
-    is_product = lambda node: operation(node) in ("Conv2D", "DepthwiseConv2dNative", "MatMul")  # noqa: E731
-    if not any(map(is_product, cone([error.node]))):
-        start = next(_later_starts(error, nodes), error.node.name)
+    unknown = {node.op for node in later if not is_known_operation(operation(node)) and operation(node) not in _CONTROL}
+    advice = f" It also holds {some_of(others)}." if (others := sorted(unknown - {error.node.op})) else ""
+    if not any(operation(node) in _PRODUCTS for node in cone([error.node])):
+        deliveries = sorted(node.name for node in nodes if is_delivery(node) and error.node not in nodes)
+        start = next(iter(deliveries), error.node.name)
         advice += f" To start after it, give --input {start}, and prepare the images that way yourself."
-    elif not any(map(is_product, later)) and not is_product(error.node):
+    elif not any(operation(node) in _PRODUCTS or node.op.startswith("Conv") for node in (*later, error.node)):
         advice += " If the network ends earlier, name its last operation with --output."
     return InputError(f"{error}{advice}")
-
-
-def _later_starts(error: CannotCarry, nodes: set[Node]) -> Iterator[str]:
-    if error.node not in nodes:
-        yield from sorted(node.name for node in nodes if node.op.startswith(("QueueDequeue", "IteratorGetNext")))

@@ -1,6 +1,6 @@
 """A graph's loss and penalties, known by their gradients: the graph's own, computed on trial numbers, against ours."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,8 @@ from torchcorn.importing.lowering.pipelines import delivered_shape, is_delivery
 from torchcorn.importing.lowering.values import tidy
 from torchcorn.importing.tracing.graph_layers import FoundNetwork
 from torchcorn.importing.tracing.probing import Probe, cone, differentiated_name, forward, is_gradient, passed
-from torchcorn.tf_files.nodes import Node, Wire, upstream
+from torchcorn.recipe.layer_rules import Shape
+from torchcorn.tf_files.nodes import Node, Wire, reach, upstream
 
 Given = dict[Wire, np.ndarray]
 Gradient = Callable[[np.ndarray], np.ndarray | None]
@@ -43,13 +44,13 @@ def read_loss(
     if found.is_several or len(entering) != 1 or found.end.kind == "softmax":
         return {}, [], unknown
     (wire,) = entering
-    trials = list(_trials(found, wire, is_regression))
+    trials = _trials(found, wire, is_regression)
     reader = _regression if is_regression else _classification
     readings = [reader(_gradient(found.probe, wire, trial), trial) for trial in trials]
-    if not readings or any(reading is None or reading[0] != readings[0][0] for reading in readings):  # type: ignore[index]
+    known = [reading for reading in readings if reading and readings[0] and reading[0] == readings[0][0]]
+    if not known or len(known) < len(readings):
         return {}, trials, unknown
-    settings, _, gaps = readings[0]  # type: ignore[misc]
-    sums = [reading[1] for reading in readings if reading]
+    (settings, _, gaps), sums = known[0], [factor for _, factor, _ in known]
     means = [factor * trial.count for factor, trial in zip(sums, trials, strict=True)]
     is_mean = np.allclose(means, means[0], 1e-5) and (len(trials) > 1 or abs(sums[0] - 1) > 1e-5)
     if not is_mean and not np.allclose(sums, sums[0], 1e-5):
@@ -87,46 +88,45 @@ def _side_losses(found: FoundNetwork, gradients: set[Node]) -> list[str]:
     return gaps + [f"{stop}: gradients pass it here" for stop in stops[:1]]
 
 
-def _trials(found: FoundNetwork, gradient: Wire, is_regression: bool) -> Iterator[Trial]:
+def _trials(found: FoundNetwork, gradient: Wire, is_regression: bool) -> list[Trial]:
+    """Two sizes of batch tell a mean from a sum. The graph may fix the size, also by holding its labels."""
     output, (width,) = found.choice.heads[0].wire, found.end.shape
     image, flow = found.delivery or (found.inlet.wire, found.inlet.flow())
     nodes = cone([gradient.node], [output.node])
     wires = {wire for node in nodes - {output.node} for wire in node.inputs} - {image}
-    labels = [
-        wire
-        for wire in wires
-        if is_delivery(wire.node) or (wire.node.op in PLACEHOLDERS and wire.node.attributes.get("dtype") != "bool")
-    ]
+    fed = [wire for wire in wires if is_delivery(wire.node) or wire.node.op in PLACEHOLDERS]
+    labels = [wire for wire in fed if wire.node.attributes.get("dtype") != "bool"]
+    is_sparse = any(node.op == "OneHot" and node.inputs[0] in labels for node in nodes)
     recorded = output.node.shape(output.port)
+    row = recorded[1:] if recorded and min(recorded[1:], default=1) > 0 else (width,)
+
+    def trial(count: int) -> Trial | None:
+        given = {image: np.broadcast_to(0.0, flow.full_shape(count)), output: np.zeros((count, *row))}
+        values = np.arange(count) * 1.5 - 2 if is_regression else np.arange(count) * 5 % width
+        options = [Trial(given, output, None)]
+        if labels:
+            forms = _label_forms(values, 0 if is_regression or is_sparse else width, delivered_shape(labels[0]))
+            options = [Trial(given | {labels[0]: form}, output, values) for form in forms]
+        return next((each for each in options if _size(found.probe.array(gradient, each.given)) == count * width), None)
+
     stated = {(node.shape() or (-1,))[0] for node in nodes if node.op == "Const" and not is_gradient(node)}
-    counts = [flow.count] if flow.images and not flow.images.is_open else [5, 8]
-    for attempt in (counts, *([count] for count in sorted(stated) if 1 < count <= 4096)):
-        trials = []
-        for count in attempt:
-            values = np.arange(count) * 1.5 - 2 if is_regression else np.arange(count) * 3 % width
-            shapes = [(count, *recorded[1:])] if recorded and min(recorded[1:], default=1) > 0 else [(count, width)]
-            given = {image: np.broadcast_to(0.0, flow.full_shape(count)), output: np.zeros(shapes[0])}
-            forms = [values, values[:, None]] + (
-                [] if is_regression else [np.eye(width)[values] if width < 5000 else values]
-            )
-            for form in forms if len(labels) == 1 else [] if labels else [None]:
-                stated_shape = delivered_shape(labels[0]) if labels else None
-                if (
-                    stated_shape
-                    and form is not None
-                    and (len(stated_shape) != form.ndim or stated_shape[1:] not in (form.shape[1:], (-1,)))
-                ):
-                    continue
-                trial = Trial(
-                    given | ({} if form is None else {labels[0]: form}), output, None if form is None else values
-                )
-                result = found.probe.array(gradient, trial.given)
-                if result is not None and result.size == count * width:
-                    trials.append(trial)
-                    break
-        if len(trials) == len(attempt):
-            yield from trials
-            return
+    usual = [flow.count] if flow.images and not flow.images.is_open else [5, 8]
+    for counts in (usual, *([count] for count in sorted(stated) if 1 < count <= 4096)) if len(labels) < 2 else ():
+        if len(trials := [each for count in counts if (each := trial(count))]) == len(counts):
+            return trials
+    return []
+
+
+def _size(array: np.ndarray | None) -> int:
+    return 0 if array is None else array.size
+
+
+def _label_forms(labels: np.ndarray, classes: int, stated: Shape | None) -> list[np.ndarray]:
+    """One-hot, in a row or in a column: whichever may be what the graph takes."""
+    forms = [(labels[:, None] == np.arange(classes)) * 1.0] * bool(classes) + [labels, labels[:, None]]
+    return [
+        form for form in forms if not stated or (len(stated) == form.ndim and stated[1:] in (form.shape[1:], (-1,)))
+    ]
 
 
 def _gradient(probe: Probe, wire: Wire, trial: Trial) -> Gradient:
@@ -198,20 +198,15 @@ def penalty_rate(probe: Probe, variable: Node, gradient: Wire, network: set[str]
 
     `network` names the nodes that lead to an output, in every tower.
     """
-    if differentiated_name(passed(gradient).node) in network:
+
+    def is_inside(node: Node) -> bool:
+        return differentiated_name(node) in network or node.name in network
+
+    if is_inside(passed(gradient).node):
         return 0.0
-    nodes = cone([gradient.node], _entering(gradient, network))
-    ends = sorted(
-        {
-            wire
-            for node in nodes
-            for wire in node.inputs
-            if differentiated_name(wire.node) in network
-            and differentiated_name(node) not in network
-            and is_gradient(wire.node)
-        },
-        key=str,
-    )
+    nodes = reach([gradient.node], lambda node: [] if is_inside(node) else [wire.node for wire in node.inputs])
+    inputs = {wire for node in nodes if not is_inside(node) for wire in node.inputs}
+    ends = sorted((wire for wire in inputs if is_gradient(wire.node) and is_inside(wire.node)), key=str)
     branches = [wire for wire in ends if passed(wire).node.op == "Merge"][1:]  # Of a cond, only one branch runs.
     shape = probe.tensors[variable.name].shape
     weight, pushed = np.random.default_rng(0).random((2, *shape), np.float32) * 4 - 2
@@ -233,14 +228,3 @@ def penalty_rate(probe: Probe, variable: Node, gradient: Wire, network: set[str]
         given(np.zeros_like(weight), batches[-1]), pull
     )
     return rate if is_l2 and is_steady else None
-
-
-def _entering(gradient: Wire, network: set[str]) -> Iterator[Node]:
-    pending, seen = [gradient.node], {gradient.node}
-    while pending:
-        node = pending.pop()
-        if differentiated_name(node) in network or node.name in network:
-            yield node
-        else:
-            pending += [wire.node for wire in node.inputs if wire.node not in seen]
-            seen.update(wire.node for wire in node.inputs)

@@ -107,8 +107,8 @@ def _update_that_ran(variable: Node, probe: Probe) -> Node | None:
 def _other_writers(variable: Node) -> list[Node]:
     """An initializer or a restore overwrites a variable. What reads it first, or adds to it, is part of training."""
     writers = writers_of(variable, "Assign", "Scatter")
-    is_fresh = lambda node: node.op in ("Assign", "AssignVariableOp") and variable not in cone([node.input(1)])  # noqa: E731
-    return [writer for writer in writers if not is_fresh(writer)]
+    overwrites = ("Assign", "AssignVariableOp")
+    return [writer for writer in writers if writer.op not in overwrites or variable in cone([writer.input(1)])]
 
 
 def _read_optimizer(probe: Probe, updates: dict[Node, Node], found: FoundTraining) -> dict[Node, Wire]:

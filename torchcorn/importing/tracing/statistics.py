@@ -13,33 +13,27 @@ from torchcorn.importing.tracing.probing import Probe, cone, is_gradient, passed
 from torchcorn.tf_files.nodes import Node, Wire, reach
 
 # What lies between a statistic and the variable that follows it. A frozen graph has Sub in place of AssignSub.
-_UPDATING = ("Sub", "Mul", "Add", "RealDiv", "Identity", "Switch", "Merge", "Reshape", "Squeeze", "Cast")
+_UPDATING = ("Sub", "Mul", "Add", "RealDiv", "Identity", "Switch", "Merge", "Reshape", "Squeeze", "Cast", "Assign")
 
 
 @dataclass(frozen=True)
 class MovingStatistic:
     known: Numbers
     decay: float | None
+    is_debiased: bool
 
 
 def moving_average(probe: Probe, statistic: Sequence[Wire], size: int, network: set[Node]) -> MovingStatistic | None:
     """The one stored vector that the graph moves towards this statistic."""
 
     def onward(node: Node) -> list[Node]:
-        is_update = lambda user: operation(user) in _UPDATING or user.op.startswith("Assign")  # noqa: E731
-        is_aside = lambda user: user not in network or user.op in ("Switch", "Merge", "Identity")  # noqa: E731
-        return [user for user in node.users if is_update(user) and is_aside(user) and not is_gradient(user)]
+        users = [user for user in node.users if user not in network or user.op in ("Switch", "Merge", "Identity")]
+        return [user for user in users if operation(user).startswith(_UPDATING) and not is_gradient(user)]
 
     def stored(updates: set[Node]) -> dict[Node, np.ndarray]:
-        nodes = {
-            passed(wire).node for node in updates if operation(node) not in ("Merge", "Switch") for wire in node.inputs
-        }
-        arrays = {
-            node: probe.tensors.get(node.name) if node.is_variable else node.attributes.get("value") for node in nodes
-        }
-        return {
-            node: array for node, array in arrays.items() if array is not None and array.size == size and array.ndim
-        }
+        nodes = {passed(wire).node for node in updates if node.op not in ("Merge", "Switch") for wire in node.inputs}
+        arrays = {node: node.attributes.get("value", probe.tensors.get(node.name, np.empty(0))) for node in nodes}
+        return {node: array for node, array in arrays.items() if np.size(array) == size and np.ndim(array)}
 
     firsts = {user for wire in statistic for user in onward(wire.node) if wire in user.inputs}
     updates = reach(firsts, onward)
@@ -51,7 +45,7 @@ def moving_average(probe: Probe, statistic: Sequence[Wire], size: int, network: 
         return None
     (average,) = averages
     known = Numbers(found[average], average, frozenset(["variable"] if average.is_variable else []))
-    return MovingStatistic(known, _decay(probe, statistic, (hidden or averages)[0], updates, size))
+    return MovingStatistic(known, _decay(probe, statistic, (hidden or averages)[0], updates, size), bool(hidden))
 
 
 def _decay(probe: Probe, statistic: Sequence[Wire], average: Node, updates: set[Node], size: int) -> float | None:
