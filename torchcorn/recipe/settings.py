@@ -105,6 +105,7 @@ class Optimizer(_Section, frozen=True):
     nesterov: bool = False
     decay: Fraction = 0.9  # Of RMSProp's mean square.
     centered: bool = False
+    orthogonalise: bool = False  # The filters' gradients, before any L2 term is added.
 
 
 class Schedule(_Section, frozen=True):

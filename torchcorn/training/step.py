@@ -13,6 +13,7 @@ from torchcorn.data.randomness import Stream, borrowed_generators, generator
 from torchcorn.model.pixels import normalise
 from torchcorn.model.user_module import require_shape
 from torchcorn.training.arithmetic import l2_penalty, set_adam_epsilon
+from torchcorn.training.orthogonal import orthogonalise_gradients
 from torchcorn.training.state import TrainState
 from torchcorn.training.team import ALONE, Team
 
@@ -60,6 +61,8 @@ def apply_gradients(state: TrainState) -> None:
     settings = state.info.recipe.optimizer
     if state.average:
         state.average.update(state.step)
+    if settings.orthogonalise:
+        orthogonalise_gradients(state.network.parameters())
     if settings.type in ("adam", "adamw"):
         state.adam_updates += 1
         set_adam_epsilon(state.optimizer, state.adam_updates, settings.epsilon)

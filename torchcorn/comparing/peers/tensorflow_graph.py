@@ -96,18 +96,38 @@ def _cross_entropies(spec: Spec, logits: Any, labels: Any) -> Any:
     return losses if weights is None else losses * tf.gather(like(logits, weights), labels)
 
 
-def make_update(spec: Spec, loss: Any, trained: list[Any], step: Any) -> tuple[Any, Any]:
+def make_update(
+    spec: Spec, loss: Any, data_gradients: dict[str, Any], trained: list[Any], step: Any
+) -> tuple[Any, Any]:
     """The optimizer, and the operation that makes its step."""
     rate = _learning_rate(spec, step, loss)
     optimizer = _optimizer(spec["optimizer"], rate)
     gradients = optimizer.compute_gradients(loss, trained)
-    before = [loss]  # Its penalties read the weights, and would race with the update.
+    if spec["optimizer"]["orthogonalise"]:
+        kinds = {layer["name"] + ".weight": layer["type"] for layer in spec["layers"]}
+        for index, (key, (whole, variable)) in enumerate(zip(spec["trained"], gradients)):  # noqa: B905
+            if kinds.get(key) in ("conv", "depthwise_conv"):
+                part = data_gradients[key]
+                gradients[index] = whole - part + _orthogonalised(part, kinds[key]), variable
+    before = [loss, *(gradient for gradient, _ in gradients)]  # They read the weights, and would race with the update.
     if spec["optimizer"]["type"] == "adamw":
         shrinking = rate * like(loss, spec["optimizer"]["weight_decay"])
-        with tf.control_dependencies([loss, *(gradient for gradient, _ in gradients)]):
+        with tf.control_dependencies(before):
             before = [tf.assign_sub(variable, shrinking * variable) for variable in trained]
     with tf.control_dependencies(before):
         return optimizer, optimizer.apply_gradients(gradients, step)
+
+
+def _orthogonalised(gradient: Any, kind: str) -> Any:
+    """Five Newton-Schulz rounds on the matrix with a column for each filter."""
+    shape = gradient.shape.as_list()
+    matrix = tf.reshape(gradient, [-1, shape[3] * (shape[2] if kind == "depthwise_conv" else 1)])
+    matrix /= tf.norm(matrix) + like(matrix, 1e-7)
+    for _ in range(5):
+        gram = tf.matmul(matrix, matrix, transpose_a=True)
+        powers = like(gram, -4.775) * gram + like(gram, 2.0315) * tf.matmul(gram, gram)
+        matrix = like(gram, 3.4445) * matrix + tf.matmul(matrix, powers)
+    return tf.reshape(matrix, shape)
 
 
 def _learning_rate(spec: Spec, step: Any, loss: Any) -> Any:

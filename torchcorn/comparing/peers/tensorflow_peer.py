@@ -78,7 +78,7 @@ class TensorFlowPeer:
             self.loss = tf.add_n([data_loss, *graphs.penalties(spec, self.variables, trained)])
             averaged = {key: self.variables[key] for key in spec["averaged"]}
             self.averages, self.update_averages = graphs.make_averages(spec, averaged, step, dtype)
-            optimizer, update = graphs.make_update(spec, self.loss, trained, step)
+            optimizer, update = graphs.make_update(spec, self.loss, self.data_gradients, trained, step)
             self.update = tf.group(update, *(tf.assign(*move) for move in moves))
             self.slots = {
                 f"{key}/{_SLOTS[slot]}": optimizer.get_slot(self.variables[key], slot)
