@@ -93,3 +93,11 @@ def test_the_average_follows_a_model_that_changes(change):
     model[0] = nn.Linear(2, 3)
     with pytest.raises(torchcorn.InputError, match="new MovingAverage"):
         average.update(60)
+
+
+def test_the_average_of_a_steady_model_answers_as_it_does():
+    model, x = nn.Sequential(nn.BatchNorm1d(2)), torch.tensor([[5.0, 1.0], [9.0, 2.0]])
+    average = MovingAverage(model, decay=0.5)
+    model(x)
+    average.update(0)
+    torch.testing.assert_close(average.model(x), model.eval()(x))

@@ -71,14 +71,15 @@ class RMSProp(torch.optim.Optimizer):
 class MovingAverage:
     """tf.train.ExponentialMovingAverage: `model` is a copy that starts at the initial weights and trails them.
 
-    It follows a model that is moved, converted or given new parameters. Only parameters are averaged. With batch
-    normalisation, measure the copy's statistics before using it, as `torch.optim.swa_utils.update_bn` does.
+    It follows a model that is moved, converted or given new parameters. Only parameters are averaged; batch
+    normalisation's statistics are copied. At a high rate, measure them afresh with `torch.optim.swa_utils.update_bn`.
     """
 
     def __init__(self, model: nn.Module, decay: float, warm_up: bool = True) -> None:
         self.model = copy_of(model).eval().requires_grad_(False)
         self.decay, self.warm_up = decay, warm_up
         self._source = model
+        self._norms = [name for name, module in model.named_modules() if getattr(module, "track_running_stats", False)]
 
     def update(self, steps_done: int) -> None:
         """Call before `optimizer.step()`, as TensorFlow 1 reads the weights before the update."""
@@ -87,6 +88,10 @@ class MovingAverage:
         if _forms(sources) != _forms(averages):
             self._follow(sources, averages)
         get_ema_multi_avg_fn(decay)(averages, sources, None)
+        for name in self._norms:
+            own, followed = self.model.get_submodule(name), self._source.get_submodule(name)
+            for statistic in ("running_mean", "running_var"):
+                getattr(own, statistic).copy_(getattr(followed, statistic))
 
     def _follow(self, sources: list[Tensor], averages: list[Tensor]) -> None:
         if [source.shape for source in sources] != [average.shape for average in averages]:

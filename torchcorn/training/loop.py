@@ -64,7 +64,8 @@ def run_loop(state: TrainState, stage: Stage, means: Means, begin: Callable[[], 
 
     def rescue() -> None:
         if state.step > first and team.leads:
-            recalibrate_average(state, job.train, means.transform)
+            with suppress(Exception):  # It reads the data that has just failed, and the steps must be saved anyway.
+                recalibrate_average(state, job.train, means.transform)
             _save(state, stage, begin())
 
     batches = batches_for(state, job.train, team, means.transform).between(first, last)
