@@ -13,7 +13,7 @@ from torchcorn.runs.metrics import read_metrics
 
 COLOURS = ((200, 40, 40), (40, 200, 40), (40, 40, 200), (200, 200, 40))
 
-# `corn` with all its parts (augmentation, dropout, L2, warm-up, average), on images small enough to be instant.
+# `corn` with all its parts (augmentation, dropout, batch norm, warm-up, average), on images small enough to be instant.
 TINY = [
     "data.size=16",
     "data.validation=0.2",

@@ -103,7 +103,11 @@ def test_a_recipe_without_names_goes_out_and_comes_back(tmp_path, optimizer, ste
     back, checkpoint = advance(open_checkpoint(tmp_path / "run"), 1), advance(checkpoint, 1)
     assert back.step == steps + 1
     for group in ("weights", "averages", "optimizer"):
-        torch.testing.assert_close(getattr(back, group), getattr(checkpoint, group), rtol=0, atol=0)
+        ours, theirs = (
+            {key: value for key, value in getattr(each, group).items() if not key.endswith("num_batches_tracked")}
+            for each in (back, checkpoint)  # TensorFlow keeps no such count.
+        )
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

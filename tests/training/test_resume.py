@@ -152,7 +152,7 @@ def test_a_finished_run_is_left_as_it_is(colour_photos, colour_run, tmp_path):
 
 def test_other_recipe_data_or_trainer_is_refused(colour_photos, colour_run, tmp_path):
     run = Path(shutil.copytree(colour_run, tmp_path / "run"))
-    with pytest.raises(torchcorn.InputError, match=r"optimizer\.learning_rate was 0\.001 and is now 0\.5"):
+    with pytest.raises(torchcorn.InputError, match=r"optimizer\.learning_rate was 0\.005 and is now 0\.5"):
         train(colour_photos, run, "optimizer.learning_rate=0.5")
     with pytest.raises(torchcorn.InputError, match="other data"):
         train(make_photos(tmp_path / "other", seed=1), run)
@@ -167,6 +167,7 @@ def test_other_recipe_data_or_trainer_is_refused(colour_photos, colour_run, tmp_
 
 def test_start_from_carries_weights_and_renews_a_head_for_other_classes(colour_photos, colour_run, tmp_path):
     frozen = [f"train.start_from={colour_run}", "train.steps=1", "optimizer.learning_rate=1e-12"]
+    frozen.append('model.freeze=["batch_norm*"]')  # Their statistics move at any rate.
     earlier = open_checkpoint(colour_run).averages
     train(colour_photos, tmp_path / "same", *frozen)
     torch.testing.assert_close(open_checkpoint(tmp_path / "same").weights, earlier)

@@ -32,6 +32,7 @@ def test_any_number_of_ranks_matches_one_process(colour_photos, tmp_path):
     # 7 images divide by neither 2 nor 3, and nor do the 5 of the validation split.
     settings = [*TINY, "train.precision=float64", "train.batch_size=7", "loss.class_weights=[1,2,3]"]
     settings += ["augment.brightness=10", "augment.contrast=[0.8,1.2]"]
+    settings.append('model.freeze=["batch_norm*"]')  # Or each rank would normalise its own share.
     torchcorn.train("corn", colour_photos, tmp_path / "one", settings)
     finish(torchrun(2, "corn", colour_photos, tmp_path / "team", [*settings, "train.steps=20"]))
     assert "Resuming" in finish(torchrun(3, "corn", colour_photos, tmp_path / "team", settings))
