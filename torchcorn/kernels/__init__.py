@@ -1,4 +1,4 @@
-"""Fast CPU operators for float32 tensors. They know tensors and nothing else; docs/kernels.md has the design.
+"""Fast CPU operators for float32 tensors, and `accelerate`, which puts a module on them. See docs/kernels.md.
 
-The modules at this level need only torch. Those under `native` import numba, so they are imported on first use.
+The modules under `native` import numba, so they are imported on first use. The rest need only torch.
 """

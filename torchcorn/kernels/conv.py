@@ -98,7 +98,7 @@ def convolve_tiles(
     """By Winograd's algorithm. The tail comes after ReLU and pooling, and needs filters in whole vectors."""
     from torchcorn.kernels.native.simd import LANES
 
-    filters = len(weight)
+    filters = weight.shape[0]
     weight, bias = pad_axis(weight, 0, LANES), None if bias is None else pad_axis(bias, 0, LANES).contiguous()
     if images.shape[1] >= MANY_CHANNELS:
         images, weight = pad_axis(images, 1, LANES), pad_axis(weight, 1, LANES)
@@ -158,9 +158,9 @@ class _ConvBlock(torch.autograd.Function):
         tail: Tail,
         keeps_winners: bool,
     ) -> Tensor:
-        from torchcorn.kernels.native import few_channels, winograd
-        from torchcorn.kernels.native.epilogue import Epilogue
         from torchcorn.kernels.native.finishing import Finish
+        from torchcorn.kernels.native.tiles import few_channels, winograd
+        from torchcorn.kernels.native.tiles.epilogue import Epilogue
 
         shape, halving = window.over(images, weight.shape[0]), int(pool is not None)
         if pool == "valid":
@@ -176,9 +176,9 @@ class _ConvBlock(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        from torchcorn.kernels.native import few_channels, winograd
-        from torchcorn.kernels.native.epilogue import Epilogue
         from torchcorn.kernels.native.simd import LANES
+        from torchcorn.kernels.native.tiles import few_channels, winograd
+        from torchcorn.kernels.native.tiles.epilogue import Epilogue
 
         (images, weight, bias, winners), (shape, window, relu, pool) = ctx.saved_tensors, ctx.settings
         unused = (None,) * 5

@@ -39,7 +39,7 @@ def empty_images(images: int, channels: int, height: int, width: int, dtype: typ
 
 def total(sums: torch.Tensor) -> torch.Tensor:
     """Add up the threads' sums, which lie along the first axis."""
-    return sums[0] if len(sums) == 1 else torch.sum(sums, 0, out=empty(*sums.shape[1:]))
+    return sums[0] if sums.shape[0] == 1 else torch.sum(sums, 0, out=empty(*sums.shape[1:]))
 
 
 def release() -> None:

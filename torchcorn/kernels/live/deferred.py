@@ -22,6 +22,7 @@ from torchcorn.kernels.live.fusion import run_fused
 from torchcorn.kernels.live.operations import AddImages, Deferrable
 
 _Notice = Callable[[Tensor], None]
+_UNCHANGED = contextlib.nullcontext()
 
 # What a tensor tells without its values.
 DESCRIPTIONS = {
@@ -92,15 +93,15 @@ class Pending:
         if self.on_displaced:
             self.on_displaced(holder)
 
-    def _state_of_the_call(self) -> contextlib.ExitStack:
-        stack = contextlib.ExitStack()
-        if autograd_state() != self.state or torch.is_autocast_enabled("cpu"):
-            grad, inference, hooks = self.state
-            if hooks != saved_tensor_hooks():
-                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*hooks or (Tensor.detach, Tensor.detach)))
-            stack.enter_context(torch.inference_mode(inference))
-            stack.enter_context(torch.set_grad_enabled(grad))
-            stack.enter_context(torch.autocast("cpu", enabled=False))
+    def _state_of_the_call(self) -> contextlib.AbstractContextManager[Any]:
+        if autograd_state() == self.state and not torch.is_autocast_enabled("cpu"):
+            return _UNCHANGED
+        (grad, inference, hooks), stack = self.state, contextlib.ExitStack()
+        if hooks != saved_tensor_hooks():
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*hooks or (Tensor.detach, Tensor.detach)))
+        stack.enter_context(torch.inference_mode(inference))
+        stack.enter_context(torch.set_grad_enabled(grad))
+        stack.enter_context(torch.autocast("cpu", enabled=False))
         return stack
 
 

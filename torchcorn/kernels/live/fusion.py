@@ -25,6 +25,10 @@ Operations = Sequence[Deferrable]
 
 
 def run_fused(images: Tensor, operations: Operations) -> Tensor:
+    if not kernels_apply(images):
+        for operation in operations:
+            images = operation.stock(images, *operation.tensors)
+        return images
     while operations:
         images, operations = _run_first(images, operations)
     return images
@@ -32,7 +36,7 @@ def run_fused(images: Tensor, operations: Operations) -> Tensor:
 
 def _run_first(images: Tensor, operations: Operations) -> tuple[Tensor, Operations]:
     """The result of one or more of the leading operations, and the rest."""
-    match operations if kernels_apply(images) else None:
+    match operations:
         case [PadImages(margins, value), Convolve() | TakeMaxima() as sliding, *rest]:
             window = sliding.window.widened(margins)
             if value == (0 if isinstance(sliding, Convolve) else -math.inf) and window.fits(*images.shape[2:]):
@@ -56,7 +60,7 @@ def _run_convolution(images: Tensor, conv: Convolve, rest: Operations) -> tuple[
     if conv.by_tiles:
         relu, pool, rest = _relu_and_halving(rest, *conv.window.places(*images.shape[2:]))
     later = (tensor for operation in rest[:2] for tensor in operation.tensors)
-    if not (needs_gradients(images, weight, bias, *later) or (conv.by_tiles and len(weight) % LANES)):
+    if not (needs_gradients(images, weight, bias, *later) or (conv.by_tiles and weight.shape[0] % LANES)):
         terms = None
         if rest and isinstance(rest[0], Normalise):
             terms, rest = rest[0].statistics.terms, rest[1:]

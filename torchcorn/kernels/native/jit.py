@@ -145,7 +145,7 @@ def _checksum(payload: bytes) -> bytes:
 def _source_digest() -> bytes:
     native = Path(__file__).parent
     sources = [
-        *sorted(native.glob("*.py")),
+        *sorted(native.rglob("*.py")),
         native.parent / "activation_kinds.py",
         native.parent / "winograd_matrices.py",
     ]

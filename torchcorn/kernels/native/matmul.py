@@ -80,7 +80,7 @@ def multiply(rows: int, depth: int, columns: int, left: Matrix, right: Matrix, p
 )
 def _multiply_block(builder: ir.IRBuilder, height: ir.Value, width: ir.Value, *operands: ir.Value) -> None:
     """`width` is STRIP, or at most LANES."""
-    builder.function.attributes.discard("optsize")
+    builder.function.attributes.discard("optsize")  # This is the one long loop, which gains from unrolling.
     with builder.if_else(builder.icmp_signed("==", width, width.type(STRIP))) as (whole, narrow):
         with whole:
             emit_cases(builder, height, range(ROWS, 0, -1), lambda rows: _emit_block(builder, rows, None, *operands))

@@ -14,19 +14,21 @@ from torchcorn.kernels.native.simd import (
     beats,
     load,
     load_bytes,
+    prefetch,
     splat,
     store,
     store_bytes,
     where,
 )
 from torchcorn.kernels.native.sliding import ConvShape, window_at
-from torchcorn.kernels.native.spans import fill
+from torchcorn.kernels.native.spans import AHEAD, fill
 
 
 @Kernel
 def forward(part: int, first: int, last: int, shape: ConvShape, images: Floats, output: Floats, winners: Bytes) -> None:
     """By rows of the output. `winners` may be None."""
     channels, size = shape.channels, shape.size_x
+    ahead = max(AHEAD, shape.stride_y * shape.width * channels)
     for out_row in range(first, last):
         image, y = divmod(out_row, shape.rows)
         y, first_row, last_row = window_at(y, shape.stride_y, shape.top, shape.size_y, shape.height)
@@ -39,7 +41,9 @@ def forward(part: int, first: int, last: int, shape: ConvShape, images: Floats, 
                 for row in range(first_row, last_row):
                     place = splat(row * size + first_column)
                     for column in range(first_column, last_column):
-                        candidate = load(corner + ((row * shape.width + column) * channels + lane))
+                        pixel = corner + ((row * shape.width + column) * channels + lane)
+                        prefetch(pixel + ahead)
+                        candidate = load(pixel)
                         wins = beats(candidate, best)
                         best, winner, place = where(wins, candidate, best), where(wins, place, winner), place + splat(1)
                 store(output + (at + lane), best)
@@ -63,6 +67,7 @@ def backward(
                 corner = image_gradient + ((image * shape.height + y) * shape.width + x) * channels
                 at = ((image * shape.rows + out_row) * shape.columns + out_column) * channels
                 for lane in range(0, channels, LANES):
+                    prefetch(gradient + (at + lane + AHEAD))
                     value, winner = load(gradient + (at + lane)), load_bytes(winners + (at + lane))
                     for row in range(first_row, last_row):
                         place = splat(row * size + first_column)

@@ -4,101 +4,34 @@
     input gradient     patches[point] = sums[point]     @ filters[point]'    tiles x filters x channels
     weight gradient    filters[point]' += sums[point]'  @ patches[point]     filters x tiles x channels
 
-Tiles are numbered through the whole batch and taken a chunk at a time, so small images fill the matrices as well as
-large ones. A product's columns are taken a group at a time, and its depth in blocks. In a narrow layer there is one of
-each, the filters' points stay in cache from chunk to chunk, and threads share the tiles. In a wide layer, threads share
-the groups. Channels and filters are multiples of LANES.
+`tile_layout` says how the work is cut up. Channels and filters are multiples of LANES.
 """
-
-from typing import NamedTuple
 
 import torch
 
 from torchcorn.kernels import memory
-from torchcorn.kernels.native.epilogue import Block, Epilogue, finish_block, spread_gradient
-from torchcorn.kernels.native.filter_points import (
-    TAPS_SIZE,
+from torchcorn.kernels.native.finishing import Finish
+from torchcorn.kernels.native.jit import Kernel, helper, inlined
+from torchcorn.kernels.native.matmul import Matrix, multiply
+from torchcorn.kernels.native.simd import LANES, STRIP, Floats, Table, is_given, new_table, prefetch, splat, store
+from torchcorn.kernels.native.sliding import ConvShape
+from torchcorn.kernels.native.spans import ahead_of, fill
+from torchcorn.kernels.native.tiles.epilogue import Block, Epilogue, finish_block, spread_gradient
+from torchcorn.kernels.native.tiles.filter_points import (
     Points,
     Weight,
     restore_by_filter,
     transform_by_channel,
     transform_by_filter,
 )
-from torchcorn.kernels.native.finishing import Finish
-from torchcorn.kernels.native.jit import Kernel, helper, inlined
-from torchcorn.kernels.native.matmul import ROWS, Matrix, multiply
-from torchcorn.kernels.native.simd import LANES, STRIP, Floats, Table, is_given, new_table, prefetch, splat, store
-from torchcorn.kernels.native.sliding import ConvShape
-from torchcorn.kernels.native.spans import ahead_of, fill, odd_lines
-from torchcorn.kernels.native.transforms import add_patch_from_points, patch_to_points, tile_from_points, tile_to_points
-from torchcorn.kernels.threads import count_parts
+from torchcorn.kernels.native.tiles.tile_layout import TileLayout, plan_tiles
+from torchcorn.kernels.native.tiles.transforms import (
+    add_patch_from_points,
+    patch_to_points,
+    tile_from_points,
+    tile_to_points,
+)
 from torchcorn.kernels.winograd_matrices import TILE
-
-_NARROW_POINTS = 3 << 18  # floats
-_NARROW_CHUNK = 36  # tiles
-_WIDE_CHUNK = 144
-_WIDE_GROUP = 32
-_WIDE_BLOCK = 128
-
-
-class TileLayout(NamedTuple):
-    """How the work is cut up, and where things lie in one thread's scratch space.
-
-    `given` holds the points of a chunk's tiles on the side that the pass starts from, and `made` those of one group on
-    the other side. `patches` is for the weight's gradient, whose sums are `totals`.
-    """
-
-    tile_rows: int
-    tile_columns: int
-    points: int
-    shares: int  # of the tiles; a thread has one of these, and one of the `bands` of groups
-    bands: int
-    chunk: int
-    group: int
-    block: int
-    is_narrow: bool
-    given_tile_stride: int
-    given_point_stride: int
-    made_tile_stride: int
-    made_point_stride: int
-    filter_stride: int
-    made_at: int
-    patches_at: int
-    filters_at: int
-    totals_at: int
-    taps_at: int
-    tile_at: int
-    outside_at: int
-    scratch_size: int
-
-
-def _plan(shape: ConvShape, is_backward: bool) -> TileLayout:
-    depth, columns = (shape.filters, shape.channels) if is_backward else (shape.channels, shape.filters)
-    points, rows, across = (TILE + shape.size_y - 1) ** 2, -(-shape.rows // TILE), -(-shape.columns // TILE)
-    tiles, threads = shape.images * rows * across, torch.get_num_threads()
-    is_narrow = points * depth * columns <= _NARROW_POINTS
-    chunk, group, block = (_NARROW_CHUNK, columns, depth) if is_narrow else (_WIDE_CHUNK, _WIDE_GROUP, _WIDE_BLOCK)
-    bands = max(count for count in range(1, count_parts(-(-columns // group)) + 1) if threads % count == 0)
-    # Patches overlap, so in the backward pass a share is whole images.
-    shares = min(threads // bands, shape.images if is_backward else tiles)
-    chunks = -(-tiles // (shares * chunk))
-    chunk = -(-tiles // (shares * chunks * ROWS)) * ROWS
-
-    given_tile, made_tile = odd_lines(block), odd_lines(group)
-    given_point, made_point = odd_lines(chunk * given_tile), odd_lines(chunk * made_tile)
-    filter_stride = odd_lines(block * -(-group // STRIP) * STRIP)
-    made_at = -(-depth // block) * points * given_point
-    # With one block, a point's patches are done with just as their gradient is made.
-    patches_at = made_at + points * made_point * (is_backward and not is_narrow)
-    filters_at = patches_at + points * made_point
-    totals_at = filters_at + points * filter_stride
-    taps_at = totals_at + points * filter_stride * is_backward
-    tile_at = taps_at + TAPS_SIZE
-    outside_at = tile_at + TILE * TILE * odd_lines(shape.filters)
-    cuts = shares, bands, chunk, group, block, is_narrow
-    strides = given_tile, given_point, made_tile, made_point, filter_stride
-    places = made_at, patches_at, filters_at, totals_at, taps_at, tile_at, outside_at
-    return TileLayout(rows, across, points, *cuts, *strides, *places, outside_at + odd_lines(shape.channels))
 
 
 def _as_stored(weight: torch.Tensor) -> Weight:
@@ -114,7 +47,7 @@ def forward(
     finish: Finish,
     output: torch.Tensor,
 ) -> None:
-    layout = _plan(shape, is_backward=False)
+    layout = plan_tiles(shape, torch.get_num_threads(), is_backward=False)
     parts = layout.shares * layout.bands
     scratch = memory.empty(parts, layout.scratch_size)
     _forward(parts, parts, shape, layout, scratch, images, _as_stored(weight), epilogue, finish, output)
@@ -130,7 +63,7 @@ def backward(
     for_weight: bool,
 ) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]:
     """The gradients of the images and the weight, where asked for, and of the bias, if there is one."""
-    layout, stored = _plan(shape, is_backward=True), _as_stored(weight)
+    layout, stored = plan_tiles(shape, torch.get_num_threads(), is_backward=True), _as_stored(weight)
     parts = layout.shares * layout.bands
     image_gradient = memory.empty_images(*images.shape) if for_images else None
     weight_sums = memory.empty(layout.shares, weight.numel()) if for_weight else None

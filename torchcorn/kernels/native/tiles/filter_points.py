@@ -12,7 +12,7 @@ from typing import NamedTuple
 from torchcorn.kernels.native.jit import Kernel, helper
 from torchcorn.kernels.native.simd import LANES, STRIP, Floats, at_least, load, magnitude, prefetch, splat, store, where
 from torchcorn.kernels.native.spans import transpose
-from torchcorn.kernels.native.transforms import filter_from_points, filter_to_points
+from torchcorn.kernels.native.tiles.transforms import filter_from_points, filter_to_points
 from torchcorn.kernels.winograd_matrices import SIZES
 
 TAPS_SIZE = LANES * max(SIZES) ** 2 * LANES  # floats of scratch space

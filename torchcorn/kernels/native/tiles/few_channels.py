@@ -15,15 +15,15 @@ from typing import NamedTuple
 import torch
 
 from torchcorn.kernels import memory
-from torchcorn.kernels.native.epilogue import Block, Epilogue, finish_block, spread_gradient
-from torchcorn.kernels.native.filter_points import drop_noise
 from torchcorn.kernels.native.finishing import Finish
 from torchcorn.kernels.native.jit import Kernel, helper
 from torchcorn.kernels.native.matmul import Matrix, multiply
 from torchcorn.kernels.native.simd import LANES, STRIP, Floats
 from torchcorn.kernels.native.sliding import ConvShape
 from torchcorn.kernels.native.spans import copy, fill, odd_lines
-from torchcorn.kernels.native.transforms import (
+from torchcorn.kernels.native.tiles.epilogue import Block, Epilogue, finish_block, spread_gradient
+from torchcorn.kernels.native.tiles.filter_points import drop_noise
+from torchcorn.kernels.native.tiles.transforms import (
     patch_column_to_points,
     tile_column_from_points,
     tile_column_to_points,
