@@ -13,8 +13,9 @@ from torchcorn.errors import InputError, some_of
 from torchcorn.evaluation.class_order import better_order
 from torchcorn.importing.preparation import Preparation
 
-# Images in each round: for every combination, for the best and its neighbours, and for those still in doubt.
+# Images in each round: for each range and channel order, for the best and its neighbours, and for those still in doubt.
 _ROUNDS = (100, 400, 2000, 10_000)
+_FEWER_ROUNDS = (32, 128, 400, 1000)  # For large images.
 _SURE = 3.0  # Standard errors.
 _WORST_LOSS = 5.0  # One confident mistake must not outweigh the rest.
 _DOUBT = 1e-3  # The share of labels taken to be wrong. It tells against logits in the thousands, even if all are right.
@@ -73,30 +74,29 @@ def weigh(
     given: dict[str, Any],
     base: Preparation,
     is_regression: bool,
+    is_large: bool,
 ) -> Settled:
     """`choices` lists what each aspect may be, the usual first. `given` holds those that the user has stated."""
+    rounds = _FEWER_ROUNDS if is_large else _ROUNDS
 
     def tried(preparations: Iterable[Preparation], count: int) -> dict[Preparation, _Result]:
         positions = evenly_spaced(len(targets), count)
         return {each: _scored(outputs(each, positions), targets[positions], is_regression) for each in preparations}
 
     combinations = [replace(base, **dict(zip(choices, each, strict=True))) for each in product(*choices.values())]
-    results = tried(combinations, _ROUNDS[0])
-    best = _best(results)
-    if len(targets) > _ROUNDS[0]:
-        results = {}
-        for _ in choices:  # The best and its neighbours, until no neighbour is better.
-            near = [
-                best,
-                replace(best, **given),
-                *(replace(best, **{name: each}) for name in choices for each in choices[name]),
-            ]
-            results |= tried([each for each in dict.fromkeys(near) if each not in results], _ROUNDS[1])
-            best = _best(results)
+    # The fit matters least, so it waits until the pixels are about right.
+    best = _best(tried([each for each in combinations if each.fit == given.get("fit", "stretch")], rounds[0]))
+    results: dict[Preparation, _Result] = {}
+    for _ in choices:  # The best and its neighbours, until no neighbour is better.
+        near = [replace(best, **{name: each}) for name in choices for each in choices[name]]
+        results |= tried(
+            [each for each in dict.fromkeys([*near, replace(best, **given)]) if each not in results], rounds[1]
+        )
+        best = _best(results)
     if not _is_informative(results[best]):
         return Settled(None, None, _findings(results, None, results, choices))
     standing = {each: result for each, result in results.items() if not results[best].rules_out(result)}
-    for count in (count for before, count in pairwise(_ROUNDS[1:]) if len(targets) > before):
+    for count in (count for before, count in pairwise(rounds[1:]) if len(targets) > before):
         if not all(result.is_like(results[best]) for result in standing.values()):
             results |= (standing := tried(standing, count))
             best = _best(standing)
@@ -105,8 +105,9 @@ def weigh(
     allowed = {each: result for each, result in standing.items() if each == replace(each, **given)}
     if not allowed:
         wrong = [name for name in given if given[name] != getattr(best, name)]
-        theirs, ours = (" ".join(each.option(name) for name in wrong) for each in (replace(best, **given), best))
-        raise InputError(f"The data contradicts {theirs}: the model does far better with {ours}.{table}")
+        ways = (replace(best, **given), best, *standing)
+        theirs, *better = dict.fromkeys(" ".join(each.option(name) for name in wrong) for each in ways)
+        raise InputError(f"The data contradicts {theirs}: the model does far better with {' or '.join(better)}.{table}")
     usual = {each: result for each, result in allowed.items() if not isinstance(each.pixels, str)}
     leader = allowed[_best(usual or allowed)]
     chosen = next(each for each in combinations if each in allowed and allowed[each].is_like(leader))

@@ -201,7 +201,7 @@ def _table(
         deviation, start = network.probe.initial_values(kernel)
         table |= {"std": 0.0 if start == 0 else deviation, "l2": training.l2.get(kernel, 0.0)}
         table["bias"] = (network.probe.initial_values(bias.source)[1] or 0.0) if bias else False
-    return table
+    return {key: value for key, value in table.items() if key not in ("bias", "l2") or value or value is False}
 
 
 def _open_head(layers: list[Made], tables: list[dict[str, Any]]) -> None:

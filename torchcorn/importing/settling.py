@@ -1,5 +1,7 @@
 """How a graph was fed and what its outputs are called: from the options, the graph and the data, or else a question."""
 
+import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,6 +22,8 @@ from torchcorn.importing.trial_data import TrialData
 from torchcorn.kernels.accelerate import accelerate
 from torchcorn.records.layouts.class_names import class_value
 from torchcorn.records.photos import Resize
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -60,8 +64,9 @@ def settle(
     base, findings, gaps = Preparation((0, 255), size=size), tuple[Finding, ...](), list[str]()
     targets, problem = _targets(data, head, classes) if data else (None, "")
     if data and targets is not None:
+        logger.info("Trying ways to feed the model on the data.")
         outputs = _outputs(network, head, data)
-        settled = weigh(outputs, targets, choices, given, base, head.is_regression)
+        settled = weigh(outputs, targets, choices, given, base, head.is_regression, math.prod(inlet.image[:2]) > 100**2)
         findings = settled.findings
         if settled.preparation:
             if settled.order is not None:
