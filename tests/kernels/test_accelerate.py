@@ -305,7 +305,7 @@ def test_auto_leaves_small_jobs_to_stock_torch(threads):
     assert kernels_used(model, torch.randn(8, 3, 40, 40))
     with torch.no_grad():
         assert not kernels_used(model, torch.randn(8, 3, 40, 40))
-        assert kernels_used(model, torch.randn(20, 3, 40, 40))
+        assert kernels_used(model, torch.randn(24, 3, 40, 40))
     many_thin_layers = nn.Sequential(*model, nn.Conv2d(64, 4, 1), *(nn.Conv2d(4, 4, 1) for _ in range(20)))
     assert not kernels_used(accelerate(many_thin_layers), torch.randn(8, 3, 40, 40))
     assert type(accelerate(nn.Linear(3, 4))) is nn.Linear

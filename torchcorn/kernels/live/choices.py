@@ -14,10 +14,11 @@ from torchcorn.kernels.conv import MANY_CHANNELS
 from torchcorn.kernels.window import Window
 
 # Each layer costs a fixed time in Python, on one thread, and saves a time that goes with its pixels and its width. In
-# `auto`, a batch needs this much of their product for each layer and thread. Prediction saves less.
-_LAYER_VOLUME = 330_000
+# `auto`, a batch needs this much of their product for each layer and thread.
+_LAYER_VOLUME = 1 << 18
 _MOST_THREADS = 4  # With more, stock torch's own fixed costs weigh as much.
-_PREDICTION_FACTOR = 6
+_PREDICTION_FACTOR = 8  # Prediction saves less.
+_FEW_IMAGES_FACTOR = 1.5  # So does a backward pass with fewer images than threads.
 # A few photos to grade are a one-off, which would not repay the second that the kernels take to load.
 _PREDICTION_BATCH = 16
 _PREDICTION_PIXELS = 1 << 18
@@ -52,9 +53,10 @@ def is_large(value: Any, least_pixels: int) -> bool:
         return False
     # The shortest axis is the channels, wherever it stands.
     pixels = value.numel() // max(1, min(value.shape[1:])) if value.ndim == 4 else value.numel()
-    needed = least_pixels * min(torch.get_num_threads(), _MOST_THREADS)
+    threads = min(torch.get_num_threads(), _MOST_THREADS)
+    needed = least_pixels * threads
     if torch.is_grad_enabled():
-        return pixels >= needed
+        return pixels >= needed * (_FEW_IMAGES_FACTOR if len(value) < threads else 1)
     return pixels >= _PREDICTION_FACTOR * needed and (len(value) >= _PREDICTION_BATCH or pixels >= _PREDICTION_PIXELS)
 
 
