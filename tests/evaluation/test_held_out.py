@@ -184,3 +184,15 @@ def test_a_released_model_finds_its_training_records_or_refuses(released):
         save(released / "few" / name / "a.jpg", noise(name, 40))
     assert torchcorn.evaluate(model, released / "few")["scored"] == "unchecked"
     assert torchcorn.train(run / "recipe.toml", photos, released / "new", [f"train.start_from={run}"])["test"] is None
+
+
+def test_a_folder_of_smaller_copies_under_other_names(tmp_path):
+    def photo(path, number, side):
+        save(path, np.asarray(Image.fromarray(noise(number, 6)).resize((96, 96)).resize((side, side))), quality=85)
+
+    for number in range(30):
+        if number < 20:
+            photo(tmp_path / "photos" / "ab"[number % 2] / f"IMG_{number}.jpg", number, 96)
+        photo(tmp_path / "small" / "ab"[number % 2] / f"DSC{number + 50}.jpg", number, 64)
+    train(tmp_path / "photos", tmp_path / "run", "data.size=16")
+    assert torchcorn.evaluate(tmp_path / "run", tmp_path / "small")["count"] == 6 + 10

@@ -1,4 +1,6 @@
+import itertools
 import json
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -172,3 +174,14 @@ def test_a_row_for_each_sample_labels_all_its_shots(tmp_path, form):
     data = torchcorn.TFRecordDataset(tmp_path / "out")
     assert len(data) == 20
     assert [data.classes[label] for label in data.labels] == [values[name.split("_")[0]] for name in data.names]
+
+
+@pytest.mark.parametrize("pattern", ["a{sample}_{view}_{shot}", "{view}_a{sample}_{shot}", "a{sample}/{view}/{shot}"])
+def test_views_of_a_sample_are_one_sample(tmp_path, pattern):
+    shots = itertools.product(range(8), ("top", "Side"), (1, 2))
+    for number, (sample, view, shot) in enumerate(shots):
+        path = tmp_path / "photos" / "xy"[sample % 2] / f"{pattern.format(sample=sample, view=view, shot=shot)}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (4, 4), number).save(path)
+    torchcorn.pack(tmp_path / "photos", tmp_path / "records", size=4, test=0)
+    assert set(Counter(torchcorn.TFRecordDataset(tmp_path / "records").origins.lots).values()) == {4}

@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from torchcorn.data.samples import Samples, evenly_spaced
 from torchcorn.errors import InputError
-from torchcorn.packing.shots import less_shot, less_suffix
+from torchcorn.packing.shots import less_shot, less_suffix, less_view
 from torchcorn.records.layouts.class_names import class_value
 from torchcorn.runs.card import ModelCard
 from torchcorn.runs.seen import Seen
@@ -33,6 +33,8 @@ _NEAREST_RATIO = 0.45
 _CHANCE_SHARE = 0.02
 _ENOUGH_COPIES, _COPY_REACH = 5, 2.5
 _FARTHEST_COPY = 0.6  # Sketches have about length 1.
+# Where nothing but the pictures suggests copies, they must be this near and this many.
+_FARTHEST_RESAVED, _RESAVED_SHARE = 0.05, 0.2
 
 
 @dataclass(frozen=True)
@@ -156,8 +158,8 @@ class _Marks:
         """One shot of each sample does not look like a series to `pack`, so the names are also read one by one."""
         namings = [self._own(self.samples.lot_names)] if self.samples.lot_names else []
         if not namings and self.dataset.names:
-            files = self._own(self.dataset.names)
-            namings = [less_shot(list(map(less_suffix, files))), [file.rpartition("/")[0] for file in files]]
+            stems = list(map(less_view, self._own(self.dataset.names)))
+            namings = [less_shot(stems), [stem.rpartition("/")[0] for stem in stems]]
         return [_name_marks(names, labels) for names in namings for labels in (self.labels, [""] * len(names))]
 
     def _own(self, by_record: Sequence[str]) -> list[str]:
@@ -170,7 +172,11 @@ def _same_images(seen: Seen, marks: _Marks) -> np.ndarray:
     if can_compare_files:
         found |= _among(marks.sources, _stored(seen.sources))
     elif seen.sketches and seen.making != marks.making:
-        found[~found] = _resized_copies(seen, marks.samples.subset(~found))
+        found[~found] = _copies(seen, marks.samples.subset(~found), _FARTHEST_COPY, _CHANCE_SHARE)
+    if seen.sketches and len(marks.sources):  # Photos that a program saved again under other names.
+        tested = _stored(seen.tested)
+        rest = ~(found | _among(marks.sources, tested) | _among(marks.pixels, tested))
+        found[rest] = _copies(seen, marks.samples.subset(rest), _FARTHEST_RESAVED, _RESAVED_SHARE)
     files = _stored(seen.sketched_files)
     if len(files) and len(marks.files) and (suspects := ~found & np.isin(marks.files, files)).any():
         # A photo that was saved again, at another size or quality, still has its name.
@@ -190,12 +196,12 @@ def _same_samples(seen: Seen, marks: _Marks, known_images: np.ndarray) -> np.nda
     return found
 
 
-def _resized_copies(seen: Seen, samples: Samples) -> np.ndarray:
+def _copies(seen: Seen, samples: Samples, farthest: float, chance_share: float) -> np.ndarray:
     if not len(samples):
         return np.zeros(0, bool)
     nearest, distance, next_distance = _nearest(_sketches(samples), seen)
-    copies = (distance < _NEAREST_RATIO * next_distance) & (distance < _FARTHEST_COPY)
-    if len(np.unique(nearest[copies])) <= _CHANCE_SHARE * min(len(samples), MAX_SKETCHES):
+    copies = (distance < _NEAREST_RATIO * next_distance) & (distance < farthest)
+    if len(np.unique(nearest[copies])) <= chance_share * min(len(samples), len(seen.sketches) // _SKETCH_LENGTH):
         return np.zeros(len(samples), bool)
     if not seen.is_complete:
         raise InputError(

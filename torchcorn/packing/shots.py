@@ -19,6 +19,13 @@ log = logging.getLogger(__name__)
 
 # What follows the sample in a10_3, a10-shot3, `a10 (3)`, a10_top and a10b.
 _SHOT = re.compile(r"(?:[ _.-](?:\(\d+\)|[a-z]*\d+)|\(\d+\)|(?<=\d)(?:[ _-][^\W\d_]+|[a-z]))\Z", re.I)
+_VIEW = "(?:top|bottom|side|front|back|left|right)"
+# A view elsewhere in the path, as in a10_top_2, top_a10 and a10/top/2.
+_VIEWS = (
+    (re.compile(rf"(?<=\d)[ _-]{_VIEW}[ _-]?\d+\Z", re.I), "_1"),
+    (re.compile(rf"(?<![^/]){_VIEW}[ _-]([^\W\d_]+\d+)([ _-]\d+)?\Z", re.I), r"\1_1"),
+    (re.compile(rf"(?<=\d)/{_VIEW}/", re.I), "/"),
+)
 # A word for any photo or sample, then a running number or the time: IMG_0001, PXL_20240131_101500, sample 7.
 _NO_SAMPLE = re.compile(
     r"_?(img|image|mvimg|mg|dsc[fn]?|pxl|dji|photo|foto|pic|picture|frame|scan|sample)?[ _-]*"
@@ -88,7 +95,8 @@ def samples_of(
     paths = [portable_name(Path(os.path.abspath(photo)).as_posix()) for photo in photos]  # noqa: PTH100 - drops `..`
     start = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 - cut back to a whole folder
     names = [path[start:] for path in paths]
-    series, folders = less_shot(list(map(less_suffix, names))), [name.rpartition("/")[0] for name in names]
+    stems = list(map(less_view, names))
+    series, folders = less_shot(stems), [stem.rpartition("/")[0] for stem in stems]
     if len(set(series)) == 1 and not re.search(r"\d", series[0]):  # heap_1 and heap_2 are two heaps
         series = [""] * len(names)
     keys = folders if _folders_say_more(folders, series) else series
@@ -106,6 +114,14 @@ def samples_of(
 
 def less_suffix(name: str) -> str:
     return name.rpartition(".")[0] if "." in _last(name) else name
+
+
+def less_view(name: str) -> str:
+    """The path without its suffix, and with any view turned into a plain shot."""
+    stem = less_suffix(name)
+    for pattern, shot in _VIEWS:
+        stem = pattern.sub(shot, stem)
+    return stem
 
 
 def less_shot(stems: Sequence[str]) -> list[str]:
@@ -132,8 +148,10 @@ def _sample_keys(source: Source) -> tuple[list[str], Basis | None]:
     if (depth := source.split_depth) is not None:
         inner = ["/".join(parts[:depth] + parts[depth + 1 :]) for parts in (name.split("/") for name in names)]
         names = inner if len(set(inner)) == len(inner) else names  # else each split numbers its own samples
-    series = _that_are_samples(less_shot(list(map(less_suffix, names))), source)
-    folders = _that_are_samples([name.rpartition("/")[0] for name in names], source)
+    views_are_classes = any(re.fullmatch(_VIEW, name, re.I) for name in source.classes)
+    stems = list(map(less_suffix if views_are_classes else less_view, names))
+    series = _that_are_samples(less_shot(stems), source)
+    folders = _that_are_samples([stem.rpartition("/")[0] for stem in stems], source)
     if _folders_say_more(folders, series):
         return folders, "folders"
     return (series, "names") if any(series) else (stated, "sheet" if repeats else None)
