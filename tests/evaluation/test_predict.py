@@ -11,8 +11,9 @@ from PIL import Image
 from torch import nn
 
 import torchcorn
-from tests.evaluation.making import noise, records, save, train
+from tests.evaluation.making import noise, noise_photos, records, sample_photos, save, train
 from tests.helpers import TINY, make_photos
+from torchcorn.evaluation.answer_files import write_answers
 
 
 def test_table_csv_and_json_agree(cli, colour_run, colour_photos):
@@ -95,3 +96,45 @@ def test_a_users_module_is_asked_for_again(cli, colour_photos, tmp_path):
     for command in (["predict", run, colour_photos], ["evaluate", run, "--data", colour_photos], ["report", run]):
         assert "--module" in cli(*command, exit_code=2).stderr
         assert "absent" in cli(*command, "--module", "absent:network", exit_code=2).stderr
+
+
+def test_a_run_inside_its_photo_folder_does_not_hide_new_photos(tmp_path):
+    photos = sample_photos(tmp_path / "photos", {f"S{number}": 11.5 + number for number in range(6)})
+    train(photos, photos / "run", "model.task=regression", "train.folds=0")
+    save(photos / "S9_1.png", noise("new"))
+    assert len(torchcorn.predict(photos / "run", photos)) == 6 * 3 + 1
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".xlsx"])
+def test_answers_replace_earlier_answers_and_no_other_sheet(colour_run, colour_photos, tmp_path, suffix):
+    for by_sample in (True, False):
+        torchcorn.predict(colour_run, colour_photos, by_sample=by_sample, out=tmp_path / f"answers{suffix}")
+    write_answers([{"Sample": "A7", "Moisture (%)": 11.8}], sheet := tmp_path / f"lab{suffix}")
+    content = sheet.read_bytes()
+    with pytest.raises(torchcorn.InputError, match="holds something other than earlier answers"):
+        torchcorn.predict(colour_run, colour_photos, out=sheet)
+    assert sheet.read_bytes() == content
+
+
+def test_an_open_file_is_not_taken_for_a_list_of_images(colour_run):
+    with pytest.raises(torchcorn.InputError, match="not BytesIO"):
+        torchcorn.predict(colour_run, io.BytesIO(b"one\ntwo"))
+
+
+def test_answers_among_the_photos_are_never_taken_for_labels(tmp_path):
+    photos = sample_photos(tmp_path / "photos", {f"S{number}": 11.5 + number for number in range(6)})
+    expected = train(photos, tmp_path / "run", "model.task=regression")["test"]
+    torchcorn.predict(tmp_path / "run", photos, out=photos / "answers.csv")
+    torchcorn.predict(tmp_path / "run", photos, by_sample=True, out=photos / "answers.xlsx")
+    assert train(photos, tmp_path / "again", "model.task=regression")["test"] == expected
+
+    (photos / "answers.csv").write_text("file,value\n" + "".join(f"{path.name},1\n" for path in photos.glob("*.png")))
+    with pytest.raises(torchcorn.InputError, match="Several files could hold the labels"):
+        torchcorn.evaluate(tmp_path / "run", photos)
+
+
+def test_a_run_among_the_class_folders_is_no_class(tmp_path):
+    photos = noise_photos(tmp_path / "photos", count=4)
+    train(photos, photos / "runs" / "first")
+    save(photos / "a" / "newxx.png", noise("new"))
+    assert torchcorn.evaluate(photos / "runs" / "first", photos)["count"] == 2 + 1

@@ -5,12 +5,15 @@ import io
 import math
 import os
 import re
-from collections.abc import Sequence
+import zipfile
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from torchcorn.atomic import atomic_path
 from torchcorn.errors import InputError
+from torchcorn.packing.label_files.label_search import ANSWER_HEADINGS
+from torchcorn.packing.label_files.sheets import Row, read_text, read_workbook
 from torchcorn.terminal import printable
 
 _FORMULA = re.compile(r"(?![-+]?\d+([.,]\d+)?%?\Z)\s*[-+=@]|[\t\r]")
@@ -20,6 +23,18 @@ _MOST_SHEET_ROWS = 2**20 - 1
 def check_answers_name(path: str | os.PathLike[str]) -> None:
     if Path(path).suffix.lower() not in (".xlsx", ".csv"):
         raise InputError(f"The answers go to a .xlsx or a .csv file, and {path} is neither.")
+    if Path(path).is_file() and not all(map(_may_be_answers, _sheets(Path(path)))):
+        raise InputError(f"{path} holds something other than earlier answers. Choose another name, or remove it first.")
+
+
+def _sheets(path: Path) -> Iterable[list[Row]]:
+    if path.suffix.lower() == ".xlsx":
+        return read_workbook(path).values() if zipfile.is_zipfile(path) else ()
+    return [[Row(1, re.split("[,;\t]", read_text(path).partition("\n")[0]))]]
+
+
+def _may_be_answers(rows: list[Row]) -> bool:
+    return sum(len(row.cells) for row in rows) < 2 or bool(ANSWER_HEADINGS.fullmatch(",".join(rows[0].cells)))
 
 
 def write_answers(rows: Sequence[dict[str, Any]], path: str | os.PathLike[str]) -> None:

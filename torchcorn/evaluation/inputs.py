@@ -4,6 +4,7 @@ import glob
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from io import IOBase
 from itertools import groupby, islice
 from pathlib import Path
 
@@ -84,7 +85,7 @@ class Records:
 def open_inputs(given: Input | Iterable[Input], info: RunInfo, overrides: list[str]) -> list[Photos | Records]:
     """All the photos, then each set of records. Every split of a folder of records counts, and no label is read."""
     card = info.card
-    sources = [given] if isinstance(given, str | os.PathLike | Picture | np.ndarray | Tensor) else list(given)
+    sources = [given] if isinstance(given, str | os.PathLike | Picture | np.ndarray | Tensor | IOBase) else list(given)
     if not sources:
         raise InputError("Name at least one photo, folder or file of records.")
     names: list[str] = []
@@ -99,7 +100,7 @@ def open_inputs(given: Input | Iterable[Input], info: RunInfo, overrides: list[s
         if not isinstance(source, str | os.PathLike):
             raise InputError(
                 f"`predict` takes paths, encoded bytes and PIL images, not {type(source).__name__}. "
-                "For an array, use PIL.Image.fromarray, or call the module that `torchcorn.load` gives."
+                "For an open file, pass its read(). For an array, use PIL.Image.fromarray or `torchcorn.load`."
             )
         for is_records, matches in groupby(_matches(os.fspath(source)), holds_records):
             if is_records:

@@ -55,9 +55,9 @@ def read_folder(root: Path, out: Path, options: LabelOptions, skip_bad: bool) ->
         tables = sample_tables(tables, entries, options)
         _refuse_label_options(options, has_samples=bool(tables))
         entries = _in_class_folders(root, entries, mostly_loose, skip_bad)
-        parents = [top for top in _subfolders(root, out) if portable_name(top.name) in splits and not depth] or [root]
-        folders_found = (folder for top in parents for folder in _subfolders(top, out))
-        empty = [str(folder) for folder in folders_found if portable_name(folder.name) not in classes]
+        parents = [top for top in _subfolders(root) if portable_name(top.name) in splits and not depth] or [root]
+        others = (folder for top in parents for folder in _subfolders(top) if portable_name(folder.name) not in classes)
+        empty = [str(folder) for folder in others if not _is_ours(folder, out)]
         refuse_or_skip("Class folders without photos", empty, skip_bad)
         source = Source(entries, order_classes(classes))
         if tables:
@@ -113,11 +113,14 @@ def named_photos(root: Path) -> dict[str, Path]:
     return photos
 
 
-def _subfolders(folder: Path, out: Path) -> list[Path]:
-    """Folders that may be classes, which those that we write records to are not."""
-    folders = [Path(entry) for entry in visible_entries(folder) if entry.is_dir()]
-    ours = [path for path in folders if out.resolve().is_relative_to(path.resolve()) or read_manifest(path)]
-    return [path for path in folders if path not in ours]
+def _subfolders(folder: Path) -> list[Path]:
+    return [Path(entry) for entry in visible_entries(folder) if entry.is_dir()]
+
+
+def _is_ours(folder: Path, out: Path) -> bool:
+    """Whether records are written to this folder, or were, as by a run within it."""
+    packs = (read_manifest(file.parent) for file in folder.rglob("manifest.json"))
+    return out.resolve().is_relative_to(folder.resolve()) or any(packs)
 
 
 def _holds_pickles(root: Path) -> bool:

@@ -22,6 +22,8 @@ from torchcorn.spelling import option
 
 _LABEL_SUFFIXES = (".csv", ".tsv", ".txt", ".xls", ".ods", *WORKBOOK_SUFFIXES)
 _LABEL_NAME = re.compile(r"label|annotation|target|moisture", re.I)
+# The first row that `predict` writes, joined by commas.
+ANSWER_HEADINGS = re.compile(r"(file|sample,shots)(,(class|confidence|value\d*|low|high|unfamiliar))+")
 
 
 def label_candidates(root: Path) -> list[Path]:
@@ -45,14 +47,22 @@ def find_tables(
         is_list = len(table.rows) > len(table.strays) and 4 * len(table.rows) >= len(table.index.photos)
         return table.path.suffix.lower() == ".txt" and not (is_list or split_of_folder(table.path.stem))
 
+    def holds_answers(table: Table) -> bool:
+        """A model's own. With only two columns, such as file and value, it may as well be the lab's."""
+        headings = table.header.cells if table.header else []
+        return len(headings) > 2 and bool(ANSWER_HEADINGS.fullmatch(",".join(headings)))
+
     tables, unreadable = [], []
     for file in label_candidates(root):
         try:
-            tables += [table for table in tables_in(root, file, photos, splits) if not is_a_note(table)]
+            found = tables_in(root, file, photos, splits)
+            tables += [table for table in found if not (is_a_note(table) or holds_answers(table))]
         except InputError as error:
             unreadable.append(error)
-    of_photos = {table.path for table in tables if table.index.names_photos}
-    return [table for table in tables if table.path in of_photos or not of_photos], unreadable
+    # A table of folders yields to one of photos, unless it is a sheet of samples with their labels.
+    kept = {table.path for table in tables if table.index.names_photos}
+    kept |= {table.path for table in tables if kept and sample_column(table) is not None and has_label_heading(table)}
+    return [table for table in tables if table.path in kept or not kept], unreadable
 
 
 def folders_are_samples(table: Table, photos: list[Entry]) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torchcorn.errors import InputError, some_of
+from torchcorn.records.layouts.manifest import read_manifest
 from torchcorn.records.layouts.metadata import SPLITS, Metadata, is_metadata, read_metadata
 from torchcorn.records.photos import photo_files, visible_entries
 from torchcorn.records.sources.compression import HEAD_BYTES, starts_like_records
@@ -128,8 +129,11 @@ def holds_records(source: Source) -> bool:
     records = [file for file in _files_below(path) if _is_record_file(file, _head)]
     if not records or any(file.parent == path for file in records):
         return bool(records)
-    # Records further down may have been packed into the photo folder itself.
-    return all(photo.parent in {path, *(file.parent for file in records)} for photo in photo_files(path))
+    # `pack` or a run may have written into the photo folder itself. A picture beside records is only an illustration.
+    homes = {file.parent for file in records}
+    if not any(map(read_manifest, homes)):
+        homes.add(path)
+    return all(photo.parent in homes for photo in photo_files(path))
 
 
 def _addresses(source: Source) -> list[str]:
