@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import torchcorn
-from tests.evaluation.making import noise, noise_photos, records, save, train
+from tests.evaluation.making import noise, noise_photos, records, sample_photos, save, train
 from tests.records.making import encoded
 from torchcorn.evaluation.class_order import better_order, refuse_other_order
 
@@ -111,3 +111,17 @@ def test_another_order_is_found_only_where_it_fits_far_better():
         refuse_other_order((labels + 1) % 3, labels, "abc", None)
     with pytest.raises(torchcorn.InputError, match="in order, c,a,b"):
         refuse_other_order((labels + 1) % 3, labels, None, "abc")
+
+
+def test_keys_for_the_other_kind_of_data_are_refused(cli, tmp_path):
+    photos = sample_photos(tmp_path / "photos", {f"S{number}": 11.5 + number for number in range(6)})
+    sheet = (photos / "lab.csv").rename(tmp_path / "lab.csv")
+    torchcorn.pack(photos, tmp_path / "records", size=8, labels=sheet)
+    with pytest.raises(torchcorn.InputError, match=r"data\.test applies to photos"):
+        train(tmp_path / "records", tmp_path / "run", "data.test=0.5")
+    with pytest.raises(torchcorn.InputError, match=r"data\.classes describes records"):
+        train(photos, tmp_path / "run", "data.classes=[b, a]")
+    train(tmp_path / "records", tmp_path / "run", "model.task=regression")
+    for command in ("evaluate", "report"):
+        cli(command, tmp_path / "run", "--data", photos, "--labels", sheet)
+        cli(command, tmp_path / "run", "--data", tmp_path / "records", "--labels", sheet, exit_code=2)

@@ -2,15 +2,16 @@ from typing import Any
 
 import click
 
-from torchcorn.cli.options import data_option, device_option, module_option, set_option, weights_option
+from torchcorn.cli.options import data_option, device_option, labels_option, module_option, set_option, weights_option
 from torchcorn.cli.output import json_option, print_json, print_line, print_table
 
 _MAX_MATRIX_CLASSES = 30
 
 
-@click.command("evaluate", short_help="Score every test record once.")
+@click.command("evaluate", short_help="Score the images that a model has not seen.")
 @click.argument("run")
 @data_option
+@labels_option
 @weights_option
 @click.option("--watch", is_flag=True, help="Score each new checkpoint, one line each, until the run's last step.")
 @click.option("--include-training", is_flag=True, help="Leave nothing out, and call the score a training score.")

@@ -1,5 +1,10 @@
 """Options that several commands share."""
 
+import json
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
 import click
 
 data_option = click.option(
@@ -21,6 +26,18 @@ weights_option = click.option(
     show_default=True,
     help="The averaged weights, where the recipe keeps them, or the weights as trained.",
 )
+
+
+def labels_option(command: Callable[..., None]) -> Callable[..., None]:
+    """--labels, which the command gets as one more of its overrides."""
+
+    @click.option("--labels", metavar="FILE", help="The sheet with each photo's label, as data.labels.")
+    @wraps(command)
+    def with_labels(labels: str | None, overrides: tuple[str, ...], **options: Any) -> None:
+        own = [f"data.labels={json.dumps(labels, ensure_ascii=False)}"] if labels else []
+        command(overrides=(*overrides, *own), **options)
+
+    return with_labels
 
 
 def split_classes(context: click.Context, parameter: click.Parameter, text: str | None) -> list[str] | None:

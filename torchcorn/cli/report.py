@@ -1,6 +1,6 @@
 import click
 
-from torchcorn.cli.options import module_option, set_option
+from torchcorn.cli.options import labels_option, module_option, set_option
 from torchcorn.cli.output import json_option, print_json, print_line
 
 
@@ -8,6 +8,7 @@ from torchcorn.cli.output import json_option, print_json, print_line
 @click.argument("runs", nargs=-1, required=True, metavar="RUN...")
 @click.option("--out", metavar="PAGE.html", help="Default: report.html in the first run.")
 @click.option("--data", metavar="DATA", help="Score this instead of each run's own test split.")
+@labels_option
 @module_option
 @set_option
 @json_option

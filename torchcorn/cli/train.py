@@ -1,10 +1,9 @@
-import json
 import logging
 import os
 
 import click
 
-from torchcorn.cli.options import data_option, device_option, module_option, set_option
+from torchcorn.cli.options import data_option, device_option, labels_option, module_option, set_option
 from torchcorn.cli.output import json_option, print_json, print_line
 from torchcorn.spelling import shell_word
 
@@ -15,7 +14,7 @@ logger = logging.getLogger(__name__)
 @click.argument("recipe")
 @data_option
 @click.option("--run", required=True, metavar="RUN", help="The folder for checkpoints and metrics.")
-@click.option("--labels", metavar="FILE", help="The sheet with each photo's label, as data.labels.")
+@labels_option
 @module_option
 @set_option
 @device_option
@@ -24,7 +23,6 @@ def command(
     recipe: str,
     data: str,
     run: str,
-    labels: str | None,
     module: str | None,
     overrides: tuple[str, ...],
     device: str,
@@ -40,8 +38,6 @@ def command(
     leads = os.environ.get("RANK", "0") == "0"
     if not leads:
         logging.getLogger("torchcorn").setLevel(logging.ERROR)
-    if labels:
-        overrides += (f"data.labels={json.dumps(labels, ensure_ascii=False)}",)
     result = train(recipe, data, run, overrides, device=device, module=module)
     if not leads:
         return

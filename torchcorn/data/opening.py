@@ -25,7 +25,7 @@ from torchcorn.records.layouts.layout import Layout
 from torchcorn.records.layouts.manifest import read_manifest
 from torchcorn.records.layouts.options import CHANNELS
 from torchcorn.records.photos import Resize
-from torchcorn.records.sources.locate import Source
+from torchcorn.records.sources.locate import Source, holds_records
 from torchcorn.runs.card import ModelCard
 from torchcorn.spelling import recipe_keys
 
@@ -34,6 +34,7 @@ logger = logging.getLogger(__name__)
 DataSource = str | os.PathLike[str]
 PACKED_NAME_LENGTH = 16
 LAYOUT_KEYS = ("image_key", "label_key", "shape", "dtype", "pixel_range", "channel_order")
+_PHOTO_KEYS = ("test", "labels", "label_column", "group_column", "decimal", "skip_bad")
 
 
 def recipe_resize(settings: Data) -> Resize:
@@ -55,6 +56,16 @@ def resize_changes(settings: Data, keys: Iterable[str]) -> dict[str, Any]:
 def refuse_other_size(settings: Data, typed: Iterable[str], resize: Resize) -> None:
     if keys := sorted(key for key in typed if replace(resize, **resize_changes(settings, [key])) != resize):
         raise InputError(f"data.{keys[0]} is fixed once a model exists, and images are fitted to it. Leave it out.")
+
+
+def refuse_keys_of_other_data(overrides: Iterable[str], data: DataSource) -> None:
+    """Keys that describe records do nothing for photos, and the other way round. `data.test=0` holds of any."""
+    keys = data_keys(each for each in overrides if each.partition("=")[2].strip() not in ("", "0", "0.0", "false"))
+    if not holds_records(data):
+        if idle := sorted(keys & {*LAYOUT_KEYS, "classes"}):
+            raise InputError(f"data.{idle[0]} describes records, and {data} holds none. Leave it out.")
+    elif idle := sorted(keys & {*_PHOTO_KEYS}):
+        raise InputError(f"data.{idle[0]} applies to photos, and {data} holds records. Leave it out.")
 
 
 def packed_name(source: DataSource, settings: Data, resize: Resize, also: object = None) -> str:

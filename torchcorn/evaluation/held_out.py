@@ -15,6 +15,7 @@ from torchcorn.data.opening import (
     data_keys,
     open_for,
     packed_name,
+    refuse_keys_of_other_data,
     refuse_other_size,
     scratch_pack,
     without_layout,
@@ -50,11 +51,10 @@ def open_test_set(
     """The test split of `data`, or all of it where it has none, less whatever the model has seen."""
     overrides = list(overrides)
     settings = later_settings(info, data, overrides)
+    refuse_keys_of_other_data(overrides, data)
     with ExitStack() as stack:
         source = data
         if not holds_records(data):
-            if unused := sorted(data_keys(overrides) & {*LAYOUT_KEYS, "classes"}):
-                raise InputError(f"data.{unused[0]} describes records, and {data} holds none. Leave it out.")
             settings, own = (
                 without_layout(settings),
                 None if include_training else _own_pack(data, info, run, overrides),

@@ -3,7 +3,7 @@
 import glob
 import logging
 import platform
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +17,6 @@ from torchcorn.data.folding import FEW_SAMPLES, assign_folds, fold_count, folds_
 from torchcorn.data.history import history_of, inherited_by, kept_pack
 from torchcorn.data.new_card import card_for
 from torchcorn.data.opening import (
-    LAYOUT_KEYS,
     DataSource,
     data_keys,
     open_for,
@@ -25,6 +24,7 @@ from torchcorn.data.opening import (
     pack_photos,
     packed_name,
     recipe_resize,
+    refuse_keys_of_other_data,
     refuse_other_size,
     scratch_pack,
     split_off_validation,
@@ -71,7 +71,7 @@ def prepare_job(
     card: ModelCard | None = None,
     team: Team = ALONE,
     saved: RunInfo | None = None,
-    overrides: Iterable[str] = (),
+    overrides: Sequence[str] = (),
 ) -> Job:
     """Open `data`, packing it under `folder` if it is not records.
 
@@ -81,13 +81,13 @@ def prepare_job(
     before, typed = saved.data if saved else None, data_keys(overrides)
     known_card = card or (saved.card if saved else None)
     resize = known_card.resize if known_card else recipe_resize(recipe.data)
+    if before is None:
+        refuse_keys_of_other_data(overrides, data)
     if card and before is None:
         refuse_other_size(recipe.data, typed, resize)
     may_fold = before.folds > 0 if before else known_card is None and folds_by_default(recipe)
     inherited = team.from_leader(lambda: _inherited(recipe, saved, Run(folder.parent), data))
     packed, stamp = team.from_leader(lambda: _packed(recipe, data, folder, resize, before, inherited, may_fold))
-    if packed and (unused := sorted(typed & {*LAYOUT_KEYS})) and before is None:
-        raise InputError(f"data.{unused[0]} describes records, and {data} holds none. Leave it out.")
     source, settings = (packed, without_layout(recipe.data)) if packed else (data, recipe.data)
     splits = find_splits(source)
     if "train" not in splits:
