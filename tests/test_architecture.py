@@ -1,6 +1,7 @@
 import ast
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -46,6 +47,15 @@ def test_folders_import_only_from_the_rows_above():
             if top in ("tools", "tests") or (is_other_part and ROW_OF.get(part, len(ROWS) - 3) >= ROW_OF[home]):
                 upward.append(f"{path.relative_to(PACKAGE)} imports {module}")
     assert not upward
+
+
+def test_each_name_means_one_thing():
+    # The commands are named after what they run, and the peers may share nothing with the package.
+    paths = [path for path in PACKAGE.rglob("[!_]*.py") if path.parent.name not in ("cli", "peers")]
+    trees = (ast.parse(path.read_text(encoding="utf-8")) for path in paths)
+    classes = [node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef)]
+    counts = Counter([*(path.name for path in paths), *(name for name in classes if not name.startswith("_"))])
+    assert not [name for name, count in counts.items() if count > 1]
 
 
 @pytest.mark.parametrize(

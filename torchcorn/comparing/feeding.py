@@ -26,7 +26,11 @@ def build_graph(tensorflow: Child, start: Checkpoint, samples: Samples) -> Batch
     layers = []
     for placed in plan:
         is_frozen = isinstance(placed.layer, BatchNorm) and not state.network.get_submodule(placed.name).training
-        layer = asdict(placed.layer) | {"name": placed.name, "type": kind(placed.layer), "frozen": is_frozen}
+        layer: dict[str, Any] = asdict(placed.layer) | {
+            "name": placed.name,
+            "type": kind(placed.layer),
+            "frozen": is_frozen,
+        }
         layers.append(
             layer | {key: pair(layer[key]) for key in ("kernel", "stride", "dilation", "size") if key in layer}
         )

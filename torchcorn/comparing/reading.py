@@ -51,7 +51,9 @@ def check_reading(datasets: list[TFRecordDataset], readers: list[Child]) -> list
 def _stored_pixels(records: ImageRecords, numbers: list[int]) -> list[tuple[str, int]]:
     """Each image's digest and channels as stored: the other readers know nothing of what a model needs."""
     paths, label = records.paths, records.keys.label
-    options = replace(records.options, resize=None, image_key=records.keys.image.name, label_key=label and label.name)
+    options = replace(
+        records.options, resize=None, image_key=records.keys.image.name, label_key=label.name if label else None
+    )
     stored = ImageRecords(paths, replace(options, shape=None) if records.format and records.applied_resize else options)
     images = (stored.read_one(number) for number in numbers)
     if stored.channel_order == "bgr":

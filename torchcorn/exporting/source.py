@@ -130,7 +130,7 @@ def _normalisation(info: RunInfo) -> list[str]:
         pixels += f"[:, :, {top}:{top + height}, {left}:{left + width}]"
     weight = next((f"self.{placed.name}.weight" for placed in plan if isinstance(placed.layer, Weighted)), None)
     low, high = settings.range
-    scaling = {1: " / 255", 255: ""}.get(high - low, f" / {literal(255 / (high - low))}")
+    scaling = f" / {literal(255 / (high - low))}" * (high - low != 255)
     lines = [f"x = {pixels}.{f'to({weight}.dtype)' if weight else 'float()'}{scaling}{_plus(low)}"]
     return [*lines, f"x = standardise(x, {height * width * channels})"] if settings.standardise else lines
 

@@ -25,7 +25,7 @@ _OWN_WORDS = {"x", "l", "self", "images", "torch", "nn", "functional", "math", "
 
 @dataclass
 class NetworkLines:
-    children: dict[str, partial[nn.Module]] = field(default_factory=dict)
+    children: dict[str, partial[Any]] = field(default_factory=dict)
     statements: list[str] = field(default_factory=list)
     result: str = "x"
     homes: list[Any] = field(default_factory=list)  # Methods whose bodies were written in place.
@@ -51,7 +51,7 @@ def network_lines(plan: Sequence[Placed], network: nn.Module) -> NetworkLines:
     return lines
 
 
-def constructor(form: partial[nn.Module]) -> tuple[str, list[str]]:
+def constructor(form: partial[Any]) -> tuple[str, list[str]]:
     """The class and those arguments that are not its defaults."""
     kind: Any = form.func
     defaults = {

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -33,7 +34,8 @@ def open_device(name: str) -> torch.device:
 def full_float32(device: torch.device | str) -> Iterator[None]:
     """Within this, float32 on CUDA is float32. By default cuDNN rounds a convolution's inputs to TF32's ten bits."""
     is_cuda = torch.device(device).type == "cuda"
-    switches = [torch.backends.cudnn.conv, torch.backends.cudnn.rnn, torch.backends.cuda.matmul] if is_cuda else []
+    backends: Any = torch.backends  # Its switches are not in torch's type stubs.
+    switches = [backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul] if is_cuda else []
     before = [switch.fp32_precision for switch in switches]
     for switch in switches:
         switch.fp32_precision = "ieee"

@@ -5,13 +5,12 @@ they do TensorFlow's arithmetic. Ours must script and trace, and name nothing ou
 """
 
 from functools import partial
-
-from torch import nn
+from typing import Any
 
 from torchcorn.model.forms import backbone, geometry, joins, norms, pointwise, windows
 from torchcorn.recipe.shapes import Placed
 
 
-def torch_form(placed: Placed) -> partial[nn.Module]:
+def torch_form(placed: Placed) -> partial[Any]:
     forms = (family.form(placed) for family in (windows, norms, pointwise, joins, geometry, backbone))
     return next(filter(None, forms))

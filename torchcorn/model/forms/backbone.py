@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -38,7 +39,7 @@ class TimmBackbone(nn.Module):
         return self.net((x - self.mean) / self.std)
 
 
-def form(placed: Placed) -> partial[nn.Module] | None:
+def form(placed: Placed) -> partial[Any] | None:
     if isinstance(layer := placed.layer, Backbone):
         return partial(TimmBackbone, layer.name, placed.input, placed.output[0], download=layer.pretrained)
     return None

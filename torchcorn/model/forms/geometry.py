@@ -1,6 +1,7 @@
 """Layers that move values about, or resample them."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -117,7 +118,7 @@ class TensorFlowResize(nn.Module):
         return weights.new_zeros(new, old).scatter_add(1, taps.clamp(0, old - 1).long(), weights)
 
 
-def form(placed: Placed) -> partial[nn.Module] | None:
+def form(placed: Placed) -> partial[Any] | None:
     match layer := placed.layer:
         case layers.Pad(mode="constant"):
             margins = [margin for _, *both in reversed(_margins(placed, layer)) for margin in both]

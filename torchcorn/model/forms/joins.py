@@ -1,6 +1,7 @@
 """Layers that take a list of inputs."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -54,7 +55,7 @@ class Concatenate(Joining):
         return torch.cat(inputs, self.axis)
 
 
-def form(placed: Placed) -> partial[nn.Module] | None:
+def form(placed: Placed) -> partial[Any] | None:
     if isinstance(placed.layer, layers.Concat):
         return partial(Concatenate, 1 + ("channels", "rows", "columns").index(placed.layer.axis))
     modules: dict[type, type[Joining]] = {layers.Sum: Add, layers.Product: Multiply, layers.Maximum: Larger}

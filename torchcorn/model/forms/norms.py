@@ -1,6 +1,7 @@
 """Layers that normalise, and the learned scale and bias that end them."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -102,14 +103,14 @@ class UnitLength(nn.Module):
         return x * x.square().sum(1, keepdim=True).clamp(min=self.eps).rsqrt()
 
 
-def form(placed: Placed) -> partial[nn.Module] | None:
+def form(placed: Placed) -> partial[Any] | None:
     given = placed.input
     match layer := placed.layer:
         case layers.BatchNorm():
-            settings = {"eps": layer.epsilon, "momentum": 1 - layer.decay}
+            settings: dict[str, Any] = {"eps": layer.epsilon, "momentum": 1 - layer.decay}
             if layer.scale and layer.centre and layer.variance == "unbiased":
                 return partial(nn.BatchNorm2d if len(given) == 3 else nn.BatchNorm1d, given[-1], **settings)
-            parts = {"scale": layer.scale, "centre": layer.centre, "biased": layer.variance == "biased"}
+            parts: dict[str, Any] = {"scale": layer.scale, "centre": layer.centre, "biased": layer.variance == "biased"}
             return partial(TensorFlowBatchNorm, given[-1], **settings, **parts)
         case layers.LayerNorm():
             axes = {"channels": (1,), "pixels": (2, 3), "all": (1, 2, 3)[: len(given)]}[layer.over]
@@ -126,7 +127,7 @@ def form(placed: Placed) -> partial[nn.Module] | None:
     return None
 
 
-def weight_layout(per: Per, given: Shape) -> dict[str, Shape]:
+def weight_layout(per: Per, given: Shape) -> dict[str, Any]:
     """A weight's shape with its channels first, and the view of it that lines up with the input."""
     *pixels, channels = shape_per(per, given)
     return {"shape": (channels, *pixels), "view": (channels, *pixels, 1, 1)[: len(given)]}

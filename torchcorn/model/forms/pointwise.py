@@ -1,6 +1,7 @@
 """Activations, constants and dropout."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -111,7 +112,7 @@ class SharedDropout(nn.Module):
         return x * self.dropout(torch.ones_like(first))
 
 
-_WITHOUT_SETTINGS: dict[str, partial[nn.Module]] = {
+_WITHOUT_SETTINGS: dict[str, partial[Any]] = {
     "relu": partial(nn.ReLU),
     "relu6": partial(nn.ReLU6),
     "selu": partial(nn.SELU),
@@ -135,7 +136,7 @@ _WITHOUT_SETTINGS: dict[str, partial[nn.Module]] = {
 }
 
 
-def form(placed: Placed) -> partial[nn.Module] | None:
+def form(placed: Placed) -> partial[Any] | None:
     given = placed.input
     match layer := placed.layer:
         case activations.LeakyRelu():
@@ -150,8 +151,8 @@ def form(placed: Placed) -> partial[nn.Module] | None:
             return partial(Clamp, low=layer.low, high=layer.high)
         case activations.Power():
             return partial(RaiseTo, layer.exponent)
-        case layers.Scale(factor=float(), offset=float()):
-            return partial(ScaleByNumber, factor=layer.factor, offset=layer.offset)
+        case layers.Scale(factor=float(factor), offset=float(offset)):
+            return partial(ScaleByNumber, factor=factor, offset=offset)
         case layers.Scale():
             return partial(ScaleByChannel, view=(-1, 1, 1)[: len(given)], factor=layer.factor, offset=layer.offset)
         case layers.Dropout():

@@ -77,7 +77,7 @@ class ChannelMaximum(nn.Module):
         return x.amax(1, keepdim=True)
 
 
-def form(placed: Placed) -> partial[nn.Module] | None:
+def form(placed: Placed) -> partial[Any] | None:
     match layer := placed.layer:
         case layers.Conv():
             return _convolution(placed, layer, layer.groups)
@@ -97,7 +97,7 @@ def form(placed: Placed) -> partial[nn.Module] | None:
     return None
 
 
-def _convolution(placed: Placed, layer: layers.Filtered, groups: int) -> partial[nn.Module]:
+def _convolution(placed: Placed, layer: layers.Filtered, groups: int) -> partial[Any]:
     left, right, top, bottom = _padding(placed, reach(layer.kernel, layer.dilation), layer.stride, layer.padding)
     convolution: Any = nn.Conv2d
     if any(extra := (bottom - top, right - left)):
@@ -107,7 +107,7 @@ def _convolution(placed: Placed, layer: layers.Filtered, groups: int) -> partial
     return partial(convolution, placed.input[2], placed.output[2], **options)
 
 
-def _pool(placed: Placed, layer: layers.Pool) -> partial[nn.Module]:
+def _pool(placed: Placed, layer: layers.Pool) -> partial[Any]:
     kernel, stride = pair(layer.kernel), pair(layer.stride)
     left, right, top, bottom = padding = _padding(placed, kernel, stride, layer.padding)
     is_even = (left, top) == (right, bottom)
