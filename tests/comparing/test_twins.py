@@ -7,7 +7,7 @@ from torchcorn.comparing.feeding import build_graph, tensorflow_batches
 from torchcorn.comparing.gradients import check_gradients
 from torchcorn.comparing.lockstep import hold_against, reference_steps
 from torchcorn.comparing.outcome import tensorflow_outcome
-from torchcorn.kernels.native import winograd
+from torchcorn.kernels.native.tiles import winograd
 from torchcorn.model.forms import joins, norms
 from torchcorn.training.state import batches_for, restore_state
 from torchcorn.training.step import train_step

@@ -135,7 +135,7 @@ def test_constants_are_filled_as_tensorflow_fills_them(tmp_path):
         (b"\x1c\0\0\0TFL3", "TensorFlow Lite"),
         (b"\x08\x07\x12\x07pytorch", "ONNX"),
         (b"\x80\x04\x95", "pickle"),
-        (gzip.compress(b"model"), "Unpack it"),
+        (gzip.compress(b"model", mtime=0), "Unpack it"),
         (b'{"class_name": "Sequential"}', "holds no weights"),
         (b"\xff\xd8\xff\xe0", "not a TensorFlow checkpoint, SavedModel"),
     ],
