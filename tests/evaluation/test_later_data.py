@@ -7,6 +7,7 @@ import pytest
 
 import torchcorn
 from tests.evaluation.making import noise, noise_photos, records, sample_photos, save, train
+from tests.helpers import logged
 from tests.records.making import encoded
 from torchcorn.evaluation.class_order import better_order, refuse_other_order
 
@@ -125,3 +126,11 @@ def test_keys_for_the_other_kind_of_data_are_refused(cli, tmp_path):
     for command in ("evaluate", "report"):
         cli(command, tmp_path / "run", "--data", photos, "--labels", sheet)
         cli(command, tmp_path / "run", "--data", tmp_path / "records", "--labels", sheet, exit_code=2)
+
+
+def test_a_few_values_are_no_classes_and_a_typed_validation_share_counts(tmp_path):
+    photos = sample_photos(tmp_path / "photos", {f"S{number}": 11.5 + number for number in range(12)})
+    with pytest.raises(torchcorn.InputError, match="look like measured values"):
+        train(photos, tmp_path / "run")
+    train(photos, tmp_path / "run", "model.task=regression", "data.validation=0.25")
+    assert logged(tmp_path / "run", "validation") and not (tmp_path / "run" / "folds").exists()

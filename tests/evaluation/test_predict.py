@@ -138,3 +138,26 @@ def test_a_run_among_the_class_folders_is_no_class(tmp_path):
     train(photos, photos / "runs" / "first")
     save(photos / "a" / "newxx.png", noise("new"))
     assert torchcorn.evaluate(photos / "runs" / "first", photos)["count"] == 2 + 1
+
+
+def test_a_sheet_outside_the_folder_gives_the_samples_from_any_working_folder(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for number in range(12):
+        save(tmp_path / "photos" / f"IMG_{number}.png", noise(number))
+    rows = "".join(f"IMG_{number},S{number // 2},{11.5 + number // 2}\n" for number in range(12))
+    (tmp_path / "lab.csv").write_text("Photo,Sample,Moisture\n" + rows)
+    train("photos", tmp_path / "run", "model.task=regression", "data.labels=lab.csv")
+    monkeypatch.chdir("run")
+    assert torchcorn.evaluate(".", "../photos")["scored"] == "out-of-fold"
+    assert [row["shots"] for row in torchcorn.predict(".", "../photos", by_sample=True)] == [2] * 6
+    new = shutil.copytree("../photos", "../new")
+    assert len(json.loads(cli("predict", ".", new, "--by-sample", "--labels", "../lab.csv", "--json").stdout)) == 6
+    assert "--by-sample" in cli("predict", ".", new, "--labels", "../lab.csv", exit_code=2).stderr
+
+
+def test_a_class_is_not_averaged_as_one_sample(colour_run, tmp_path):
+    for number in range(8):
+        save(tmp_path / "photos" / ("red", "blue")[number % 2] / f"IMG_{number}.png", noise(number))
+    torchcorn.pack(tmp_path / "photos", tmp_path / "records", size=8)
+    for data in ("photos", "records"):
+        assert len(torchcorn.predict(colour_run, tmp_path / data, by_sample=True)) == 8

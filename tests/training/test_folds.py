@@ -14,7 +14,7 @@ from torchcorn.evaluation.scores import out_of_fold_verdicts
 from torchcorn.runs.folder import open_checkpoint
 from torchcorn.training import stages
 
-SHORT = [*TINY, "train.folds=", "schedule.steps=6", "train.save_every=3"]
+SHORT = [*TINY, "train.folds=", "schedule.steps=6", "train.save_every=3", "data.validation=0"]
 
 
 @pytest.fixture(scope="module")

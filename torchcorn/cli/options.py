@@ -31,7 +31,7 @@ weights_option = click.option(
 def labels_option(command: Callable[..., None]) -> Callable[..., None]:
     """--labels, which the command gets as one more of its overrides."""
 
-    @click.option("--labels", metavar="FILE", help="The sheet with each photo's label, as data.labels.")
+    @click.option("--labels", metavar="FILE", help="The sheet with each photo's label or sample, as data.labels.")
     @wraps(command)
     def with_labels(labels: str | None, overrides: tuple[str, ...], **options: Any) -> None:
         own = [f"data.labels={json.dumps(labels, ensure_ascii=False)}"] if labels else []

@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from torchcorn.cli.options import device_option, module_option, set_option, weights_option
+from torchcorn.cli.options import device_option, labels_option, module_option, set_option, weights_option
 from torchcorn.cli.output import json_option, print_json, print_line, print_table
 
 
@@ -13,6 +13,7 @@ from torchcorn.cli.output import json_option, print_json, print_line, print_tabl
 @click.option("--out", metavar="FILE", help="Write the answers to a .xlsx or .csv file.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV for a spreadsheet, as UTF-8.")
 @click.option("--skip-bad", is_flag=True, help="Go on without the photos that cannot be read.")
+@labels_option
 @weights_option
 @module_option
 @set_option

@@ -1,5 +1,7 @@
 """Cross-validation by sample: when it is used, and which fold each image is in."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from torchcorn.data.opening import bound_together
@@ -12,9 +14,10 @@ FEW_SAMPLES = 200
 DEFAULT_FOLDS = 5
 
 
-def folds_by_default(recipe: Recipe) -> bool:
-    """Whether the recipe leaves it to the data, by asking for no other way to hold samples out."""
-    holds_out = recipe.data.test or recipe.data.validation_first or recipe.train.patience
+def folds_by_default(recipe: Recipe, typed: Collection[str]) -> bool:
+    """Whether no other way to hold samples out is asked for. A recipe file's validation share is for larger data."""
+    validates = "validation" in typed and recipe.data.validation
+    holds_out = recipe.data.test or recipe.data.validation_first or recipe.train.patience or validates
     return recipe.model.task == "regression" and recipe.train.folds is None and not holds_out
 
 

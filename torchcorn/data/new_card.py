@@ -34,7 +34,7 @@ def card_for(recipe: Recipe, dataset: TFRecordDataset, typed: Collection[str], r
             card, named=not are_values, value_mean=float(values.mean()), value_std=float(values.std()) or 1.0
         )
     if dataset.classes is not None:
-        _refuse_measured_classes(settings, dataset.classes)
+        _refuse_measured_classes(settings, dataset.classes, len(np.unique(dataset.labels)))
         return replace(card, classes=tuple(dataset.classes))
     count = int(np.max(whole_labels(dataset, MAX_CLASSES))) + 1
     logger.info('The records name no classes, so they stay numbers. To name them: --set "data.classes=[...]".')
@@ -66,8 +66,10 @@ def _labels_are_values(settings: Data, dataset: TFRecordDataset) -> bool:
     return not settings.numbered_classes
 
 
-def _refuse_measured_classes(settings: Data, classes: Collection[str]) -> None:
-    if len(classes) > MANY_CLASSES and looks_measured(classes) and not (settings.numbered_classes or settings.classes):
+def _refuse_measured_classes(settings: Data, classes: Collection[str], trained_count: int) -> None:
+    """Even a few are values where the split had to leave some out of training, which no classifier could then learn."""
+    are_too_many = len(classes) > min(MANY_CLASSES, trained_count)
+    if are_too_many and looks_measured(classes) and not (settings.numbered_classes or settings.classes):
         raise InputError(
             f"The {len(classes):,} classes look like measured values: {some_of(list(classes), 5)}. To predict the "
             "value, pass --set model.task=regression. If they are classes, pass --set data.numbered_classes=true."

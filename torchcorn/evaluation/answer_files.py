@@ -7,6 +7,7 @@ import os
 import re
 import zipfile
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +39,8 @@ def _may_be_answers(rows: list[Row]) -> bool:
 
 
 def write_answers(rows: Sequence[dict[str, Any]], path: str | os.PathLike[str]) -> None:
-    content = _workbook_bytes(rows) if Path(path).suffix.lower() == ".xlsx" else csv_bytes(rows)
     with atomic_path(Path(path)) as partial:
-        partial.write_bytes(content)
+        partial.write_bytes(_workbook_bytes(rows) if Path(path).suffix.lower() == ".xlsx" else csv_bytes(rows))
 
 
 def csv_bytes(rows: Sequence[dict[str, Any]]) -> bytes:
@@ -87,7 +87,8 @@ def _workbook_bytes(rows: Sequence[dict[str, Any]]) -> bytes:
         text.data_type, text.number_format = "s", "@"  # Else =1+1 is a formula, and 007 turns 7 once it is edited.
         return text if value else None
 
-    for cells in table:
-        sheet.append(list(map(cell, cells)))
+    with closing(sheet):  # It is spooled to disk, and left open after a failure it would print a traceback later.
+        for cells in table:
+            sheet.append(list(map(cell, cells)))
     workbook.save(file := io.BytesIO())
     return file.getvalue()

@@ -66,16 +66,22 @@ def open_test_set(
         yield _choose(samples, with_history(info, run, data), include_training)
 
 
-def later_settings(info: RunInfo, data: DataSource, overrides: list[str]) -> Data:
-    """The recipe's [data] for other data than it was written for, with the user's overrides."""
+def refuse_model_keys(overrides: list[str]) -> None:
     if others := [override for override in overrides if not override.strip().startswith("data.")]:
         raise InputError(f"Only data.* keys can be set for a trained model, not {others[0]}.")
+
+
+def later_settings(info: RunInfo, data: DataSource, overrides: list[str]) -> Data:
+    """The recipe's [data] for other data than it was written for, with the user's overrides."""
+    refuse_model_keys(overrides)
     recipe, layout, folder = info.recipe, info.card.layout, Path(data)
     cleared = [*LAYOUT_KEYS] if layout and layout.form else []  # The layout holds them, and yields to what is stated.
     is_packed = read_manifest(folder.parent if folder.is_file() else folder) is not None
     if info.data and (info.data.packed or (is_packed and layout and layout.form != "packed")):
         cleared += [*LAYOUT_KEYS, "classes"]
-    if not (info.data and info.data.source and folder.resolve() == Path(info.data.source).resolve()):
+    if info.data and info.data.source and folder.resolve() == Path(info.data.source).resolve():
+        recipe = replace(recipe, data=replace(recipe.data, labels=info.data.label_file or recipe.data.labels))
+    else:
         # The training photos' label file would label any photo of the same name, such as IMG_0001.jpg, and another
         # file may order its columns otherwise. A heading and a decimal mark still apply, if there is a file for them.
         has_sheet = "labels" in data_keys(overrides) or (folder.is_dir() and label_candidates(folder))

@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from io import IOBase
 from itertools import groupby, islice
@@ -14,7 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from torchcorn.data.dataset import TFRecordDataset
-from torchcorn.data.opening import check_takes_photos, open_for
+from torchcorn.data.opening import check_takes_photos, data_keys, open_for
 from torchcorn.data.samples import batch_size_for, image_shape, record_name
 from torchcorn.errors import InputError
 from torchcorn.evaluation.held_out import later_settings
@@ -44,6 +44,7 @@ class Photos:
     names: list[str]
     photos: list[Photo]
     folders: list[Path]
+    sheet_for: Callable[[Path], Path | None]  # The label file that is named for a folder.
     resize: Resize
 
     def pieces(self) -> Iterator[Piece]:
@@ -60,7 +61,10 @@ class Photos:
 
     def samples(self, group: str | None) -> list[str]:
         files = [photo for photo in self.photos if isinstance(photo, Path)]
-        found = iter(samples_of(files, group, samples_in_sheets(self.folders)))
+        stated: dict[Path, str] = {}
+        for folder in self.folders:
+            stated |= samples_in_sheets([folder], self.sheet_for(folder))
+        found = iter(samples_of(files, group, stated))
         pairs = zip(self.photos, self.names, strict=True)
         return [next(found) if isinstance(photo, Path) else name for photo, name in pairs]
 
@@ -77,7 +81,7 @@ class Records:
 
     def samples(self, group: str | None) -> list[str]:
         manifest = self.dataset.manifest
-        if manifest and manifest.samples_from and self.dataset.origins:
+        if manifest and (manifest.samples_from or (manifest.version > 1 and not group)) and self.dataset.origins:
             return self.dataset.origins.samples
         return samples_of(self.names, group) if self.dataset.names else self.names
 
@@ -115,9 +119,16 @@ def open_inputs(given: Input | Iterable[Input], info: RunInfo, overrides: list[s
             folders += filter(Path.is_dir, paths)
     if photos:
         check_takes_photos(card.resize)
-    if overrides and not addresses and any("data.group" not in override for override in overrides):
-        raise InputError("For photos, `predict` can set only data.group. The other keys describe records.")
-    inputs: list[Photos | Records] = [Photos(names, photos, folders, card.resize)] if photos else []
+    if not addresses and data_keys(overrides) - {"group", "labels"}:
+        raise InputError("For photos, `predict` can set only data.group and data.labels. Other keys describe records.")
+    if "labels" in data_keys(overrides) and not folders:
+        raise InputError("A label file names the samples in a folder of photos. Give that folder.")
+
+    def sheet_for(folder: Path) -> Path | None:
+        sheet = later_settings(info, folder, overrides).labels
+        return Path(sheet) if sheet and ("labels" in data_keys(overrides) or Path(sheet).exists()) else None
+
+    inputs: list[Photos | Records] = [Photos(names, photos, folders, sheet_for, card.resize)] if photos else []
     for group in find_groups(addresses) if addresses else ():
         settings = later_settings(info, group.source, overrides)
         dataset = open_for(card, group.complete(), None, settings, labelled=False).for_model(card.resize)

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from torchcorn.data.opening import data_keys
 from torchcorn.errors import InputError
 from torchcorn.evaluation.answer_files import check_answers_name, write_answers
 from torchcorn.evaluation.familiarity import unfamiliar_reasons
+from torchcorn.evaluation.held_out import refuse_model_keys
 from torchcorn.evaluation.inputs import Input, Photos, Records, open_inputs
 from torchcorn.evaluation.intervals import margin_for
 from torchcorn.evaluation.outputs import log_probabilities, outputs_for
@@ -50,6 +52,9 @@ def predict(
     if out is not None:
         check_answers_name(out)
     opened, overrides = open_model(model, weights, device, module=module), list(overrides)
+    refuse_model_keys(overrides)
+    if not by_sample and (idle := sorted(data_keys(overrides) & {"group", "labels"})):
+        raise InputError(f"data.{idle[0]} says which sample each photo shows. Add --by-sample, or leave it out.")
     info, inputs = opened.info, open_inputs(photos, opened.info, overrides)
     count = sum(len(each.names) for each in inputs)
     rows: list[Row] = []
@@ -91,12 +96,15 @@ def predict(
 def _sample_names(images: Photos | Records, info: RunInfo, overrides: list[str]) -> list[str]:
     group = load_recipe(info.recipe, overrides).data.group
     try:
-        return images.samples(group)
+        samples = images.samples(group)
     except InputError:
         if group is None or group != info.recipe.data.group:
             raise
         logger.info("The recipe's data.group does not fit these names, so it is not used.")
-        return images.samples(None)
+        samples = images.samples(None)
+    classes = set() if group else set(info.card.classes)  # A folder or series named after a class holds many samples.
+    pairs = zip(images.names, samples, strict=True)
+    return [name if sample.rpartition("/")[2] in classes and not sample.isdigit() else sample for name, sample in pairs]
 
 
 def _answer(info: RunInfo, mean: np.ndarray, reasons: list[str]) -> Row:

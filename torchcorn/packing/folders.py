@@ -89,12 +89,12 @@ def _in_class_folders(root: Path, entries: list[Entry], mostly_loose: bool, skip
     return kept
 
 
-def samples_in_sheets(folders: Iterable[Path]) -> dict[Path, str]:
-    """The samples that sheets in these folders give their photos. The sheets need hold no labels."""
+def samples_in_sheets(folders: Iterable[Path], given: Path | None = None) -> dict[Path, str]:
+    """The samples that `given`, or else sheets in these folders, give their photos. A sheet need hold no labels."""
     samples: dict[Path, str] = {}
     for root in folders:
         photos = named_photos(root)
-        tables, _ = find_tables(root, [Entry(name, path, "", "train") for name, path in photos.items()], {}, None)
+        tables, _ = find_tables(root, [Entry(name, path, "", "train") for name, path in photos.items()], {}, given)
         for table in tables:
             if (column := sample_column(table)) is not None:
                 rows = ((key, row.cell(column)) for row in table.rows for key in table.keys(row))

@@ -43,6 +43,7 @@ class TrainingData(Struct, frozen=True, kw_only=True):
     count: int
     fingerprint: str
     has_test_split: bool
+    label_file: str | None = None  # `data.labels`, as an absolute path.
     packed: str | None = None  # The folder under packed/ that holds the records, where the run packed them.
     stamp: str | None = None  # Of the photos when they last agreed with that folder. It spares decoding them again.
     samples: int = 0  # How many independent samples the `count` images show; 0 in version 1.
@@ -112,4 +113,4 @@ def without_private(info: RunInfo) -> RunInfo:
     """Without the paths of the machine that trained it, for an export."""
     recipe = info.recipe
     recipe = replace(recipe, data=replace(recipe.data, labels=None), train=replace(recipe.train, start_from=None))
-    return replace(info, recipe=recipe, data=info.data and replace(info.data, source=""))
+    return replace(info, recipe=recipe, data=info.data and replace(info.data, source="", label_file=None))

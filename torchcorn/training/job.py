@@ -85,7 +85,7 @@ def prepare_job(
         refuse_keys_of_other_data(overrides, data)
     if card and before is None:
         refuse_other_size(recipe.data, typed, resize)
-    may_fold = before.folds > 0 if before else known_card is None and folds_by_default(recipe)
+    may_fold = before.folds > 0 if before else known_card is None and folds_by_default(recipe, typed)
     inherited = team.from_leader(lambda: _inherited(recipe, saved, Run(folder.parent), data))
     packed, stamp = team.from_leader(lambda: _packed(recipe, data, folder, resize, before, inherited, may_fold))
     source, settings = (packed, without_layout(recipe.data)) if packed else (data, recipe.data)
@@ -139,6 +139,7 @@ def prepare_job(
         card=card,
         data=TrainingData(
             source=address,
+            label_file=str(Path(settings.labels).absolute()) if packed and settings.labels else None,
             count=len(train),
             fingerprint=dataset.fingerprint,
             has_test_split=has_test,
