@@ -196,3 +196,17 @@ def test_a_folder_of_smaller_copies_under_other_names(tmp_path):
         photo(tmp_path / "small" / "ab"[number % 2] / f"DSC{number + 50}.jpg", number, 64)
     train(tmp_path / "photos", tmp_path / "run", "data.size=16")
     assert torchcorn.evaluate(tmp_path / "run", tmp_path / "small")["count"] == 6 + 10
+
+
+def test_a_sheet_with_one_new_shot_of_each_sample(tmp_path):
+    def folder(name, rows):
+        for number, _, _ in rows:
+            save(tmp_path / name / f"IMG_{number}.png", noise(number))
+        lines = "".join(f"IMG_{number},{sample},{value}\n" for number, sample, value in rows)
+        (tmp_path / name / "lab.csv").write_text("Photo,Sample,Moisture\n" + lines)
+        return tmp_path / name
+
+    old = folder("old", [(number, f"S{number // 2}", 11.5 + number // 2) for number in range(12)])
+    train(old, tmp_path / "run", "model.task=regression")
+    new = folder("new", [(100 + sample, f"s{sample}", 11.5 + sample) for sample in range(3, 10)])
+    assert torchcorn.evaluate(tmp_path / "run", new)["count"] == 4

@@ -147,3 +147,9 @@ def test_start_from_gives_any_network_a_new_head(colour_photos, tmp_path, kind, 
     old, new = (open_checkpoint(tmp_path / run).weights for run in ("old", "new"))
     renewed = {key for key in new if key.endswith("weight") and not new[key].equal(old[key])}
     assert renewed == ({"head.weight"} if kind == "instance" else {"left.weight", "right.weight"})
+
+
+def test_a_final_softmax_is_refused(colour_photos, tmp_path):
+    module = nn.Sequential(nn.Flatten(), nn.LazyLinear(3), nn.Softmax(1))
+    with pytest.raises(torchcorn.InputError, match="should give logits"):
+        torchcorn.train("corn", colour_photos, tmp_path / "run", TINY, module=module)

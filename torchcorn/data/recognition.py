@@ -241,8 +241,8 @@ def _nearest(sketches: np.ndarray, seen: Seen) -> tuple[np.ndarray, np.ndarray, 
 
 
 def _name_marks(names: Iterable[str], labels: Iterable[str]) -> np.ndarray:
-    """Only a path's last part counts, so that moving a sample's folder changes nothing."""
-    texts = (f"{_last(name)}\0{label}" for name, label in zip(names, labels, strict=True))
+    """Only a path's last part counts, so that moving a sample's folder changes nothing. S1 and s1 are one name."""
+    texts = (f"{_last(name).casefold()}\0{label}" for name, label in zip(names, labels, strict=True))
     return np.fromiter((_digest(text.encode(errors="surrogateescape")) for text in texts), _MARK)
 
 

@@ -95,6 +95,8 @@ def _try_out(network: nn.Module, info: RunInfo) -> None:
             f"{type(error).__name__}: {error}"
         ) from error
     require_shape(outputs, len(images), info)
+    if outputs.shape[1] > 1 and outputs.min() >= 0 and (outputs.sum(1) - 1).abs().max() < 1e-6:
+        raise InputError("The module gives probabilities, and should give logits. Leave out its final softmax.")
 
 
 def _in_plain_layout(_network: nn.Module, inputs: tuple[Tensor]) -> Tensor:

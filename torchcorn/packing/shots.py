@@ -154,7 +154,9 @@ def _sample_keys(source: Source) -> tuple[list[str], Basis | None]:
     folders = _that_are_samples([stem.rpartition("/")[0] for stem in stems], source)
     if _folders_say_more(folders, series):
         return folders, "folders"
-    return (series, "names") if any(series) else (stated, "sheet" if repeats else None)
+    # Even with one shot of each, the samples' own names tell a later score which of them were trained on.
+    are_named = repeats or any(entry.sample not in ("", entry.name) for entry in source.entries)
+    return (series, "names") if any(series) else (stated, "sheet" if are_named else None)
 
 
 def _that_are_samples(keys: list[str], source: Source) -> list[str]:
