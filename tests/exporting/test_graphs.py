@@ -63,7 +63,7 @@ def test_pieces_shrink_as_activations_grow():
     def piece(side):
         return images_per_piece(capture(nn.Conv2d(3, 64, 3, padding=1), torch.zeros(2, 3, side, side)))
 
-    assert (piece(32), piece(200)) == (16, 1)
+    assert (piece(32), piece(200)) == (48, 1)
 
 
 @pytest.mark.parametrize("size", [3, 5])

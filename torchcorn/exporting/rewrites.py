@@ -10,7 +10,7 @@ from torch.nn import functional
 from torchcorn.exporting.capture import CONVOLUTIONS, add_constant, arguments, as_module, aten, constant
 from torchcorn.kernels.winograd_matrices import SIZES, matrices
 
-_CACHE_BYTES = 4 << 20  # For the largest tensor of a piece of the batch.
+_CACHE_BYTES = 12 << 20  # For the largest tensor of a piece of the batch. Less leaves two threads too little to share.
 _USES_OF_A_WEIGHT = 600  # Every call reads and rearranges its weights, which takes this many multiplies to earn.
 _TILE = 8  # Along one axis, the rounding error stays near that of the kernels' tiles of 4x4.
 _WINOGRAD_GAIN = 240  # Multiplies that must be saved for each value that is transformed.
