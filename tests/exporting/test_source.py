@@ -8,7 +8,7 @@ import torch
 
 import torchcorn
 from tests.networks import NETWORKS, layer, write_recipe
-from torchcorn.exporting import source
+from torchcorn.exporting.source import script
 from torchcorn.recipe.files import load_recipe
 from torchcorn.records.photos import Resize
 from torchcorn.runs.card import ModelCard, RunInfo
@@ -84,7 +84,7 @@ def test_a_residual_block_reads_as_one(tmp_path):
 
 
 def test_wrong_source_is_not_published(tmp_path, monkeypatch):
-    monkeypatch.setattr(source, "_plus", lambda value: "")
+    monkeypatch.setattr(script, "_plus", lambda value: "")
     with pytest.raises(torchcorn.CheckFailed):
         torchcorn.export(saved(tmp_path, AWKWARD), tmp_path / "out" / "model.py")
     assert not list(tmp_path.glob("out/*"))

@@ -45,7 +45,7 @@ def export(
     if target.is_dir() or target.suffix == ".safetensors":
         raise InputError(f"{out} is a folder or a checkpoint's name. Give a file name such as model.pt.")
     if format == "source":
-        from torchcorn.exporting.source import export_source
+        from torchcorn.exporting.source.script import export_source
 
         return export_source(checkpoint, weights, target)
     checkpoint = replace(checkpoint, info=with_history(checkpoint.info, run_of(run)))

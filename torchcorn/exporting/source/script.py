@@ -1,4 +1,4 @@
-"""A run as plain PyTorch source, with its weights beside it."""
+"""The source file, with its weights beside it."""
 
 import ast
 import hashlib
@@ -16,8 +16,8 @@ from torch import nn
 from torchcorn.atomic import atomic_path
 from torchcorn.errors import InputError
 from torchcorn.exporting.checking import check_export
-from torchcorn.exporting.source_helpers import Helpers
-from torchcorn.exporting.source_network import constructor, literal, network_lines
+from torchcorn.exporting.source.helpers import Helpers
+from torchcorn.exporting.source.layer_lines import constructor, literal, network_lines
 from torchcorn.model.pixels import standardise
 from torchcorn.model.predictor import predictor_from
 from torchcorn.model.resizing import FitImages
