@@ -150,7 +150,7 @@ def measure_ridge(folders, truth):
 @click.argument("shared", type=click.Path(exists=True, path_type=Path))
 @click.option("--target", type=click.Choice(["count", "defective", "hue"]), default="count", show_default=True)
 @click.option("--method", type=click.Choice([*RECIPES, "ridge"]), default="corn-moisture", show_default=True)
-@click.option("--draw", "draws", type=int, multiple=True, default=(201, 202, 203), show_default=True)
+@click.option("--draw", "draws", type=int, multiple=True, default=(301, 302, 303), show_default=True)
 @click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE")
 @click.option("--keep", type=click.Path(path_type=Path), help="A folder in which the photos and runs stay.")
 def main(shared, target, method, draws, overrides, keep):

@@ -1,4 +1,4 @@
-"""Train a recipe from scratch with several seeds, and print each test score and time: the rows of docs/recipes.md."""
+"""Train a recipe from scratch with several seeds, and print each test score and CPU time: the rows of docs/recipes.md."""
 
 import statistics
 import sys
@@ -47,9 +47,9 @@ def main(recipe, data, seeds, overrides, tensorflow):
     scores, train = [], tensorflow_score if tensorflow else our_score
     for seed in range(seeds):
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            start = time.perf_counter()
+            start = time.process_time()
             scores.append(train(recipe, data, [*overrides, f"train.seed={seed}"], Path(scratch)))
-            click.echo(f"{recipe}, seed {seed}: {scores[-1]:.4f} in {time.perf_counter() - start:,.0f} s")
+            click.echo(f"{recipe}, seed {seed}: {scores[-1]:.4f} in {time.process_time() - start:,.0f} s")
     click.echo(f"mean {statistics.mean(scores):.4f}")
 
 
