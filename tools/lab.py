@@ -1,4 +1,7 @@
-"""Play a lab with 40 samples of 5 shots, and score the other heaps as new samples: the figures of docs/lab.md."""
+"""Play a lab with 40 samples of 5 shots, and score the other heaps as new samples: the figures of docs/lab.md.
+
+SHARED holds corn-count/, corn-varieties/ and tfrecords/.
+"""
 
 import json
 import tempfile
@@ -17,17 +20,19 @@ SAMPLES, SHOTS = 40, 5
 DEFECTIVE_PERCENT = {"a1": 30, "a2": 25, "a3": 20, "a4": 15, "a5": 10}
 MOST_HUE_DEGREES = 10
 DARKER = 0.88
-RECIPES = {"corn-moisture": [], "pretrained": ["model.task=regression"]}
+RECIPES = {"corn-moisture": [], "pretrained": ["model.task=regression", "train.stratify=true"]}
+NO_FOLDS = ["train.folds=0", "data.test=0", "data.validation=0"]
 
 
-def draw_heaps(data, seed):
+def draw_heaps(data, seed, new_shots):
     """The lab's heaps and the new ones, each as {name: shots}."""
     shots, random = defaultdict(list), np.random.default_rng(seed)
     for photo in sorted(Path(data).rglob("a*_*_*.jpg"), key=lambda path: path.name):
         shots[heap_of(photo)].append(photo)
     names = random.permutation(sorted(shots)).tolist()
-    drawn = [(name, list(random.permutation(shots[name])[:SHOTS])) for name in names]
-    return dict(drawn[:SAMPLES]), dict(drawn[SAMPLES:])
+    drawn = [(name, list(random.permutation(shots[name]))) for name in names]
+    lab = {name: photos[:SHOTS] for name, photos in drawn[:SAMPLES]}
+    return lab, {name: photos[:new_shots] for name, photos in drawn[SAMPLES:]}
 
 
 def heap_of(photo):
@@ -151,14 +156,16 @@ def measure_ridge(folders, truth):
 @click.option("--target", type=click.Choice(["count", "defective", "hue"]), default="count", show_default=True)
 @click.option("--method", type=click.Choice([*RECIPES, "ridge"]), default="corn-moisture", show_default=True)
 @click.option("--draw", "draws", type=int, multiple=True, default=(301, 302, 303), show_default=True)
+@click.option("--new-shots", default=SHOTS, show_default=True, help="The most shots of each new sample.")
 @click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE")
 @click.option("--keep", type=click.Path(path_type=Path), help="A folder in which the photos and runs stay.")
-def main(shared, target, method, draws, overrides, keep):
-    errors = []
+@click.option("--no-folds", is_flag=True, help="Train only the final model, which is the same, and state no error.")
+def main(shared, target, method, draws, new_shots, overrides, keep, no_folds):
+    errors, overrides = [], [*overrides, *(NO_FOLDS if no_folds else [])]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         for draw in draws:
             folder = (keep or Path(scratch)) / f"{target}-{draw}"
-            lab, new = draw_heaps(shared / "corn-count", draw)
+            lab, new = draw_heaps(shared / "corn-count", draw, new_shots)
             sources = {"lab": (lab, 1), "new": (new, 1), "darker": (new, DARKER)}
             folders = {name: write_photos(heaps, target, folder / name, k) for name, (heaps, k) in sources.items()}
             known, truth = (np.array([true_value(heap, target) for heap in sorted(heaps)]) for heaps in (lab, new))

@@ -1,4 +1,4 @@
-"""Train a recipe from scratch with several seeds, and print each test score and CPU time: the rows of docs/recipes.md."""
+"""Train a recipe with several seeds, and print each test score and CPU time, for docs/recipes.md."""
 
 import statistics
 import sys
