@@ -159,7 +159,7 @@ def _tensorflow():
     return tf
 
 
-def _tf_data(case: Case, paths: list[str], by_batch: bool = True, method: str = "bilinear"):
+def _tf_data(case: Case, paths: list[str], by_batch: bool = True, method: str = "bilinear", calls: int = 0):
     tf = _tensorflow()
     features = {"img_raw": tf.io.FixedLenFeature([], tf.string), "label": tf.io.FixedLenFeature([], tf.int64)}
 
@@ -184,7 +184,7 @@ def _tf_data(case: Case, paths: list[str], by_batch: bool = True, method: str = 
     options.deterministic = False
     data = data.with_options(options)
     if by_batch:
-        data = data.batch(BATCH).map(parse_batch, tf.data.AUTOTUNE)
+        data = data.batch(BATCH).map(parse_batch, calls or tf.data.AUTOTUNE)
     else:
         data = data.map(parse_one, tf.data.AUTOTUNE).batch(BATCH)
     data = data.prefetch(tf.data.AUTOTUNE)
@@ -229,6 +229,8 @@ def _run(name: str, paths: list[str], rounds: int, workers: int) -> None:
         print(f"  private memory added: {kept / 1e6:.0f} MB; peak of allocations while opening: {peak / 1e6:.0f} MB")
         return
     contenders = {"batches": partial(_ours, case, paths), "tf.data": partial(_tf_data, case, paths)}
+    # In so short an epoch, AUTOTUNE may never get past one core.
+    contenders["tf.data, fixed threads"] = partial(_tf_data, case, paths, calls=2 * os.cpu_count())
     if case.encoding == "raw":
         contenders["tfrecord"] = partial(_tfrecord, case, paths, workers)
         contenders["our DataLoader"] = partial(_ours_in_loader, case, paths, workers)
