@@ -139,11 +139,6 @@ def upstream(starts: Iterable[Node]) -> set[Node]:
     return reach(starts, lambda node: [wire.node for wire in node.inputs])
 
 
-def downstream(starts: Iterable[Node]) -> set[Node]:
-    """These nodes and all that use them."""
-    return reach(starts, lambda node: node.users)
-
-
 def reach(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
     found = set(starts)
     pending = list(found)
