@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from torchcorn.reporting.page import report as report
     from torchcorn.training.train import train as train
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 
 # Names load on first use, so that commands which need no torch never import it.
 _HOMES = {
