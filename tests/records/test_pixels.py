@@ -11,13 +11,12 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps, PngImagePlugin
 
-from tests.records.making import encoded, pictures, write
+from tests.records.making import encoded, flipped, pictures, write
 from tests.records.reading import opened
 from torchcorn.errors import InputError
-from torchcorn.records import photos
 from torchcorn.records.photos import Resize, load_photo, load_photos
-from torchcorn.records.pixels import resampling
-from torchcorn.records.pixels.bicubic import compile_resize
+from torchcorn.records.pixels import bicubic, plain, png_filters, resampling
+from torchcorn.records.pixels.compiled import CompiledTwin
 from torchcorn.records.pixels.plain import decode_plain
 
 PIXELS = pictures(1, (20, 30, 3))[0]
@@ -25,7 +24,7 @@ LARGE = Image.fromarray(PIXELS).resize((601, 409))
 
 
 def test_the_compiled_resize_gives_pillows_bytes():
-    resize, rng = compile_resize(cache=True), np.random.default_rng(0)
+    resize, rng = bicubic.compiled(cache=True), np.random.default_rng(0)
     for case in range(300):
         height, width, *size = rng.integers(1, [300, 300, 150, 150]).tolist()
         pixels = rng.integers(0, 256, (height, width, rng.choice([1, 3])), np.uint8)
@@ -38,15 +37,14 @@ def test_the_compiled_resize_gives_pillows_bytes():
 
 @pytest.mark.parametrize("fit", ["stretch", "crop", "pad"])
 def test_a_photo_is_the_same_before_and_after_compiling(monkeypatch, fit):
-    resampler = resampling.Resampler()
-    monkeypatch.setattr(photos, "resample", resampler)
+    monkeypatch.setattr(resampling, "resizing", twin := CompiledTwin("bicubic", 2**26))
     sources = [encoded(LARGE, "JPEG"), LARGE.convert("L"), encoded(LARGE.rotate(90, expand=True), "BMP")]
     cases = [(source, Resize(32, 40, 3, fit, draft=draft)) for source in sources for draft in (False, True)]
     before = [load_photo(*case) for case in cases]
-    assert resampler._compiled is None
-    monkeypatch.setattr(resampling, "PIXELS_BEFORE_COMPILING", 0)
+    assert twin.loop is None
+    twin.expected = 1000
     assert np.array_equal([load_photo(*case) for case in cases], before)
-    assert resampler._compiled is not None
+    assert twin.loop is not None
 
 
 @pytest.mark.parametrize("trouble", ["switched off", pytest.param("damaged cache", marks=pytest.mark.slow)])
@@ -55,15 +53,57 @@ def test_resizing_goes_on_without_numbas_help(tmp_path, trouble):
 import numpy as np
 from torchcorn.records.photos import Resize, resize_pixels
 from torchcorn.records.pixels import resampling
-resampling.PIXELS_BEFORE_COMPILING = 0
+resampling.resizing.expected = 10**6
 assert (resize_pixels(np.full((90, 90, 3), 7, np.uint8), Resize(9, 9)) == 7).all()
-print(resampling.resample._compiled is not None)"""
+print(resampling.resizing.loop is not None)"""
     is_off = trouble == "switched off"
     environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DISABLE_JIT": str(int(is_off))}
     for _ in range(1 if is_off else 2):
         assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == f"{not is_off}\n"
         for path in tmp_path.rglob("*.nb?"):
             path.write_bytes(b"damaged")
+
+
+@pytest.fixture
+def compiled_png(monkeypatch):
+    monkeypatch.setattr(plain, "unfiltering", CompiledTwin("png_filters", 0))
+
+
+def png_of(rows, width, channels, parts=1):
+    def chunk(kind, content):
+        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, len(rows), 8, channels - 1, 0, 0, 0))
+    pieces = np.array_split(np.frombuffer(zlib.compress(rows.tobytes()), np.uint8), parts)
+    return b"\x89PNG\r\n\x1a\n" + header + b"".join(chunk(b"IDAT", p.tobytes()) for p in pieces) + chunk(b"IEND", b"")
+
+
+def test_the_quick_png_decoder_gives_pillows_bytes(compiled_png):
+    rng = np.random.default_rng(0)
+    for case in range(200):
+        height, width, channels = *rng.integers(1, 40, 2).tolist(), 3 if case % 3 else 1
+        spread = 256 if case % 2 else 3  # small differences bring the ties of Paeth's predictor
+        rows = (rng.integers(0, spread, (height, 1 + width * channels)) - 1).astype(np.uint8)
+        rows[:, 0] = rng.integers(0, 5, height)
+        data = png_of(rows, width, channels, parts=1 + case % 4)
+        assert np.array_equal(decode_plain(data), np.atleast_3d(Image.open(io.BytesIO(data))))
+
+
+def test_paeths_predictor_is_that_of_the_specification():
+    predict = np.vectorize(png_filters._paeth.py_func)
+    neighbours = np.indices((13, 13, 13)).reshape(3, -1)
+    nearest = np.abs(neighbours - ([1, 1, -1] @ neighbours)).argmin(axis=0)
+    assert np.array_equal(predict(*neighbours), np.choose(nearest, neighbours))
+
+
+def test_a_damaged_png_is_left_to_pillow(compiled_png):
+    rows = np.ones((4, 7), np.uint8)
+    sound = png_of(rows, 2, 3)
+    assert decode_plain(sound) is not None
+    misfits = [png_of(rows * 5, 2, 3), png_of(rows, 3, 3), png_of(rows, 1, 3), png_of(rows[:0], 2, 3)]
+    flips = [flipped(sound, position) for position in range(len(sound) - 12)]
+    cuts = [sound[:length] for length in range(len(sound) - 12)]
+    assert all(decode_plain(data) is None for data in misfits + flips + cuts)
 
 
 def test_the_quick_jpeg_decoder_gives_pillows_bytes():

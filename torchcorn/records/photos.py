@@ -5,6 +5,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Generator, Iterable, Iterator
+from operator import length_hint
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -15,8 +16,8 @@ from PIL import Image, UnidentifiedImageError
 from torchcorn.errors import InputError
 from torchcorn.records.parallel import map_sharing_slow_work
 from torchcorn.records.pixels.pillow_images import grey_or_rgb, open_image, orientation_of, turn
-from torchcorn.records.pixels.plain import decode_plain, lacks_orientation
-from torchcorn.records.pixels.resampling import Picture, as_array, as_image, resample
+from torchcorn.records.pixels.plain import decode_plain, lacks_orientation, unfiltering
+from torchcorn.records.pixels.resampling import Picture, as_array, as_image, resample, resizing
 
 Fit = Literal["stretch", "crop", "pad"]
 Filter = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
@@ -95,6 +96,11 @@ def resize_pixels(pixels: np.ndarray, resize: Resize) -> np.ndarray:
     return _fitted(pixels[..., : 3 if channels >= 3 else 1], resize, width, height)
 
 
+def expect_photos(count: int) -> None:
+    """Say how many photos are about to be loaded, so that a large job starts on the compiled loops."""
+    resizing.expected = unfiltering.expected = count
+
+
 def load_photos(paths: Iterable[Photo], resize: Resize | None) -> Generator[np.ndarray | InputError, None, None]:
     """Load photos on every core, a few ahead. Yields each one's pixels or its error, in the order given."""
 
@@ -104,6 +110,7 @@ def load_photos(paths: Iterable[Photo], resize: Resize | None) -> Generator[np.n
         except InputError as error:
             return InputError(str(error))  # without the traceback, which holds on to the file's bytes
 
+    expect_photos(length_hint(paths))
     return map_sharing_slow_work(attempt, paths, chunk=8 if resize else 1)
 
 

@@ -5,21 +5,21 @@ rounded to bytes in between. Down the columns, one weight multiplies a whole row
 vector unit, so for them a strip of rows is transposed first. That pass leaves its result transposed.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
+from PIL import Image
+
+from torchcorn.records.pixels.compiled import Loop
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
 _BITS = 22
 _STRIP = 128  # rows at a time, so that their transposed copy stays in the cache
 
 
-def compile_resize(cache: bool) -> Callable[[np.ndarray, tuple[int, int], Box], np.ndarray] | None:
+def compiled(cache: bool) -> Loop | None:
     """A function from contiguous uint8 HWC pixels, a (width, height) and a box to the resized pixels."""
-    if numba.config.DISABLE_JIT:
-        return None
     types: Any = numba.types
     rows = types.Array(types.uint8, 2, "C", readonly=True)
     words = types.Array(types.uint64, 2, "A", readonly=True, aligned=False)
@@ -39,6 +39,11 @@ def compile_resize(cache: bool) -> Callable[[np.ndarray, tuple[int, int], Box], 
             result = transposing(transposing(rows, channels, left, right, size[0]), 1, top, bottom, size[1])
         return result.reshape(size[1], size[0], channels)
 
+    # Pillow's versions differ in which axis they take first, and a photo's pixels must not depend on its turn.
+    noise = np.random.default_rng(0).integers(0, 256, (45, 30, 3), np.uint8)
+    for size in (9, 9), (20, 25), (20, 24), (40, 50):
+        if not np.array_equal(resize(noise, size, (0, 0, 30, 45)), Image.fromarray(noise).resize(size)):
+            return None
     return resize
 
 

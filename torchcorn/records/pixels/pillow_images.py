@@ -8,7 +8,7 @@ import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin
 
 from torchcorn.errors import import_extra
-from torchcorn.records.pixels.plain import size_problem
+from torchcorn.records.pixels.plain import png_chunks, size_problem
 
 _HEIF_SIGNATURE = re.compile(rb"....ftyp(hei[cxms]|hev[cx]|mif1|msf1)", re.S)
 _OTHER_FORMATS = ("BMP", "GIF", "WEBP", "TIFF", "PPM", "JPEG2000", "AVIF")
@@ -88,17 +88,14 @@ def _check_size(size: tuple[int, int]) -> None:
 
 def _open_png(data: bytes) -> Image.Image:
     """Without its colour profile and compressed texts: Pillow refuses the whole picture if one is over 1 MB."""
-    kept, texts, start, position = [], {}, 0, 8
-    while position + 12 <= len(data):
-        kind, body = data[position + 4 : position + 8], position + 8
-        end = body + int.from_bytes(data[position : position + 4]) + 4
+    kept, texts, start = [], {}, 0
+    for kind, body, end in png_chunks(data):
         if kind in (b"iCCP", b"zTXt") or (kind == b"iTXt" and data[body:end].partition(b"\0")[2][:1] == b"\x01"):
-            kept.append(data[start:position])
-            start = end
+            kept.append(data[start : body - 8])
+            start = end + 4
             if match := _PACKED_ORIENTATION.match(data, body, end):
                 text = zlib.decompressobj().decompress(data[match.end() : end], _MAX_TEXT_BYTES)
                 texts[match[1].decode()] = text.decode("latin-1")
-        position = end
     image = PngImagePlugin.PngImageFile(io.BytesIO(b"".join([*kept, data[start:]])))
     image.info.update(texts)
     return image

@@ -1,18 +1,25 @@
 """Ordinary JPEGs and PNGs, straight to arrays. These decoders give Pillow's pixels in a fraction of its time."""
 
 import re
-from functools import cache
-from importlib import import_module
+from collections.abc import Iterator
+from contextlib import suppress
 
+import deflate
 import numpy as np
+import simplejpeg
+
+from torchcorn.records.pixels.compiled import CompiledTwin
 
 MAX_PIXELS = 2**28  # 268 megapixels; the largest phone cameras give 200
 MAX_SIDE = 2**17  # resizing takes memory by the side, which a thin picture can make far more than its pixels
 
-_PNG_HEADER = re.compile(rb"\x89PNG\r\n\x1a\n\0\0\0\rIHDR(....)(....)\x08[\0\x02]", re.S)
+# Eight bits a channel, grey or RGB, not interlaced.
+_PNG_HEADER = re.compile(rb"\x89PNG\r\n\x1a\n\0\0\0\rIHDR(....)(....)\x08([\0\x02])\0\0\0", re.S)
 _PNG_ORIENTATION = re.compile(rb"eXIf|exif|\.xmp")
+_PNG_OPENING_PIXELS = 2**11  # Pillow takes as long to open a file as to decode this many
 _JPEG_COLOURS = {"YCbCr": "RGB", "Gray": "GRAY"}
-_library = cache(import_module)
+
+unfiltering = CompiledTwin("png_filters", worth_pixels=2**24)
 
 
 def size_problem(width: int, height: int) -> str | None:
@@ -22,18 +29,9 @@ def size_problem(width: int, height: int) -> str | None:
 
 
 def decode_plain(data: bytes) -> np.ndarray | None:
-    """uint8 HWC pixels as stored, if this is a sound 8-bit grey or colour JPEG or PNG without transparency."""
-    try:
-        if data.startswith(b"\xff\xd8"):
-            height, width, colours, _ = _library("simplejpeg").decode_jpeg_header(data)
-            if colours in _JPEG_COLOURS and not size_problem(width, height):
-                return _library("simplejpeg").decode_jpeg(data, _JPEG_COLOURS[colours])
-        elif (header := _PNG_HEADER.match(data)) and data.find(b"tRNS", 0, data.find(b"IDAT")) < 0:
-            width, height = int.from_bytes(header[1]), int.from_bytes(header[2])
-            if not size_problem(width, height):
-                return _library("imagecodecs").spng_decode(data).reshape(height, width, -1)
-    except (ValueError, KeyError, RuntimeError):
-        pass  # Pillow either reads it or says why not
+    """uint8 HWC pixels as stored, or None for a file that is left to Pillow, which reads it or says why not."""
+    with suppress(ValueError, KeyError, deflate.DeflateError):
+        return _decode_jpeg(data) if data.startswith(b"\xff\xd8") else _decode_png(data)
     return None
 
 
@@ -47,3 +45,36 @@ def lacks_orientation(data: bytes) -> bool:
             return segment[1] == 0xDA
         position += 2 + int.from_bytes(segment[2:])
     return False
+
+
+def png_chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
+    """Each chunk's kind and the bounds of its content, which has 8 bytes before it and a checksum of 4 after."""
+    start = 16
+    while start + 4 <= len(data):
+        end = start + int.from_bytes(data[start - 8 : start - 4])
+        yield data[start - 4 : start], start, end
+        start = end + 12
+
+
+def _decode_jpeg(data: bytes) -> np.ndarray | None:
+    height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+    return None if size_problem(width, height) else simplejpeg.decode_jpeg(data, _JPEG_COLOURS[colours])
+
+
+def _decode_png(data: bytes) -> np.ndarray | None:
+    if not (header := _PNG_HEADER.match(data)):
+        return None
+    width, height, channels = int.from_bytes(header[1]), int.from_bytes(header[2]), 1 if header[3] == b"\0" else 3
+    if not width * height or size_problem(width, height):
+        return None
+    if not (unfilter := unfiltering.for_pixels(width * height + _PNG_OPENING_PIXELS)):
+        return None
+    parts = []
+    for kind, start, end in png_chunks(data):
+        if kind == b"tRNS" or deflate.crc32(data[start - 4 : end]) != int.from_bytes(data[end : end + 4]):
+            return None
+        if kind == b"IDAT":
+            parts.append(data[start:end])
+    length = 1 + width * channels
+    rows = np.frombuffer(deflate.zlib_decompress(b"".join(parts), height * length), np.uint8)
+    return unfilter(rows.reshape(height, length), channels).reshape(height, width, channels)
