@@ -15,8 +15,8 @@ SIDE, CELL, MARKS = 18, 6, 4
 # A plus, a cross, a T and an L, of five pixels each.
 SHAPES = np.array([list(map(int, shape)) for shape in ("010111010", "101010101", "111010010", "100100111")])
 
-# A sound run ends near 0.01 and 0.16, and the least damaged ones near 0.2 and 0.33.
-MOST_LOSS, MOST_MAE = 0.05, 0.24
+# Over a dozen seeds, sound runs end below 0.007 and 0.17. No damaged one was seen below 0.18 and 0.24.
+MOST_LOSS, MOST_MAE = 0.04, 0.21
 
 RECIPE = f"""
 data = {{ shape = [{SIDE}, {SIDE}, 3] }}
@@ -25,7 +25,7 @@ augment = {{ shift = 1 }}
 optimizer = {{ type = "adamw", learning_rate = 0.02, orthogonalise = true }}
 schedule = {{ steps = 150, warmup_steps = 5, cosine_to = 0.05 }}
 average = {{ decay = 0.9 }}
-train = {{ batch_size = 16, kernels = "stock", folds = 0, save_every = 1000 }}
+train = {{ batch_size = 16, stratify = true, kernels = "stock", folds = 0, save_every = 1000 }}
 
 [model]
 layers = [
