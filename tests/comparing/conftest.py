@@ -2,6 +2,7 @@ import pytest
 
 from tests.helpers import make_photos
 from torchcorn.comparing.child import tensorflow_child
+from torchcorn.comparing.twin.feeding import ShortRun
 from torchcorn.recipe.files import load_recipe
 from torchcorn.training.job import prepare_job
 from torchcorn.training.state import initial_checkpoint
@@ -66,6 +67,6 @@ def prepare(tmp_path_factory):
 
     def prepared(*overrides, recipe=folder / "everything.toml"):
         job = prepare_job(load_recipe(recipe, overrides), folder / "photos", folder / "packed")
-        return initial_checkpoint(job.info), job.train
+        return ShortRun(initial_checkpoint(job.info), job.train)
 
     return prepared

@@ -13,8 +13,8 @@ from tests.helpers import finish, sets, start
 from torchcorn import InputError, TFRecordDataset, compare, pack
 from torchcorn.comparing.checks import difference
 from torchcorn.comparing.child import own_child
-from torchcorn.comparing.compare import _runs
-from torchcorn.comparing.reading import check_reading
+from torchcorn.comparing.twin.compare_recipe import _runs
+from torchcorn.comparing.twin.reading import check_reading
 from torchcorn.recipe.files import load_recipe
 from torchcorn.records.format.writing import encode_example, write_records
 from torchcorn.records.layouts.images import ImageRecords

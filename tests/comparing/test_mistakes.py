@@ -5,21 +5,22 @@ import torch
 from msgspec.structs import replace
 from torch.nn import functional
 
-from torchcorn.comparing.lockstep import check_draws, hold_against, reference_steps
-from torchcorn.comparing.outcome import Outcome, check_first_step, tensorflow_outcome
+from torchcorn.comparing.twin.feeding import ShortRun
+from torchcorn.comparing.twin.lockstep import check_draws, hold_against, reference_steps
+from torchcorn.comparing.twin.outcome import Outcome, check_first_step, tensorflow_outcome
 from torchcorn.data import augment, batches
 from torchcorn.model import pixels
 from torchcorn.model.forms import norms, windows
 from torchcorn.recipe.files import load_recipe
 from torchcorn.training import optimizer, step
 from torchcorn.training.arithmetic import MovingAverage
-from torchcorn.training.state import batches_for, restore_state
+from torchcorn.training.state import restore_state
 
 
 @pytest.fixture(scope="module")
 def recorded(tensorflow, prepare):
-    start, samples = prepare()
-    return list(reference_steps(tensorflow, start, samples)), start, samples
+    run = prepare()
+    return list(reference_steps(tensorflow, run)), run
 
 
 def test_a_correct_port_stays_within_rounding(recorded):
@@ -157,32 +158,33 @@ def brightness_that_multiplies(patch):
     ids=lambda value: getattr(value, "__name__", ""),
 )
 def test_each_planted_mistake_fails_where_it_was_planted(recorded, monkeypatch, mistake, first):
-    references, start, samples = recorded
-    recipe = load_recipe(start.info.recipe, mistake(monkeypatch.setattr) or [])
-    found = hold_against(references[: first[0]], with_fields(start, info=replace(start.info, recipe=recipe)), samples)
+    references, run = recorded
+    recipe = load_recipe(run.recipe, mistake(monkeypatch.setattr) or [])
+    start = with_fields(run.start, info=replace(run.start.info, recipe=recipe))
+    found = hold_against(references[: first[0]], ShortRun(start, run.samples))
     assert tuple(found.partings[0][key] for key in ("step", "kind", "name")) == first
     assert not all(check.passed for check in found.checks())
 
 
 def test_brightness_counts_where_no_standardising_cancels_it(tensorflow, prepare, monkeypatch):
-    start, samples = prepare("input.standardise=false", "train.steps=1")
-    references = list(reference_steps(tensorflow, start, samples))
-    assert not hold_against(references, start, samples).partings
+    run = prepare("input.standardise=false", "train.steps=1")
+    references = list(reference_steps(tensorflow, run))
+    assert not hold_against(references, run).partings
     brightness_that_multiplies(monkeypatch.setattr)
-    assert hold_against(references, start, samples).partings[0]["name"] == "input"
+    assert hold_against(references, run).partings[0]["name"] == "input"
 
 
 def test_flat_images_need_the_floor_under_the_deviation(tensorflow, prepare, monkeypatch):
-    start, samples = prepare("input.range=[0, 0.01]", "train.steps=1")
-    references = list(reference_steps(tensorflow, start, samples))
-    assert not hold_against(references, start, samples).partings
+    run = prepare("input.range=[0, 0.01]", "train.steps=1")
+    references = list(reference_steps(tensorflow, run))
+    assert not hold_against(references, run).partings
     monkeypatch.setattr(pixels, "standardise", lambda x, _: functional.layer_norm(x, x.shape[1:], eps=0))
-    assert hold_against(references, start, samples).partings[0]["name"] == "input"
+    assert hold_against(references, run).partings[0]["name"] == "input"
 
 
 def test_shared_draws_are_held_to_tensorflows_distributions(tensorflow, prepare, monkeypatch):
     def verdicts():
-        return [check.passed for check in check_draws(tensorflow, *prepare())]
+        return [check.passed for check in check_draws(tensorflow, prepare())]
 
     assert verdicts() == [True, True]
     masks = batches.Batches._dropout_masks
@@ -208,19 +210,19 @@ def test_shared_draws_are_held_to_tensorflows_distributions(tensorflow, prepare,
     ids=lambda overrides: overrides[1],
 )
 def test_other_settings_agree(tensorflow, prepare, overrides):
-    start, samples = prepare(*overrides)
-    assert not hold_against(reference_steps(tensorflow, start, samples), start, samples).partings
+    run = prepare(*overrides)
+    assert not hold_against(reference_steps(tensorflow, run), run).partings
 
 
 @pytest.mark.parametrize("override", ["train.kernels=stock", "train.kernels=fused", "input.standardise=false"])
 def test_float32_meets_tensorflows_own_image_operations_and_lrn(tensorflow, prepare, monkeypatch, override):
-    start, samples = prepare("train.precision=float32", "train.steps=1", override)
-    theirs = tensorflow_outcome(tensorflow, start, samples, None)
+    run = prepare("train.precision=float32", "train.steps=1", override)
+    theirs = tensorflow_outcome(tensorflow, run, None)
 
     def verdicts():
-        state, outputs = restore_state(start), []
+        state, outputs = restore_state(run.start), []
         state.network.register_forward_hook(lambda _, inputs, output: outputs.append(output.detach().numpy()))
-        loss = step.train_step(state, batches_for(state, samples)[0])
+        loss = step.train_step(state, run.batches[0])
         return [check.passed for check in check_first_step(Outcome([loss.item()], outputs[0], {}), theirs)]
 
     assert verdicts() == [True, True]

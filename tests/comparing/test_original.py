@@ -9,8 +9,8 @@ import torchcorn
 from tests.helpers import make_photos
 from tests.records.making import pictures, raw_records, write
 from tests.tf_files.forms import edit_config, forms_fixture, layer_named  # noqa: F401
-from torchcorn.comparing import original
 from torchcorn.comparing.child import tensorflow_child
+from torchcorn.comparing.original import compare_run
 from torchcorn.errors import InputError
 from torchcorn.runs.checkpoint import write_checkpoint
 from torchcorn.runs.folder import Run, open_checkpoint
@@ -33,7 +33,7 @@ def child(tensorflow_python):
 @pytest.fixture(autouse=True)
 def one_child(child, monkeypatch):
     """Starting TensorFlow would be most of each test's time."""
-    monkeypatch.setattr(original, "tensorflow_child", lambda *_: nullcontext(child))
+    monkeypatch.setattr(compare_run, "tensorflow_child", lambda *_: nullcontext(child))
 
 
 def imported(source, folder, pixel_range=(0, 255), **options):

@@ -56,12 +56,10 @@ class Child:
         return InputError("\n".join([f"{self.name}'s process stopped with code {self._process.returncode}:", *lines]))
 
 
-def tensorflow_child(
-    python: str | os.PathLike[str] | None = None, peer: str = "tensorflow"
-) -> AbstractContextManager[Child]:
+def tensorflow_child(python: str | None = None, peer: str = "tensorflow") -> AbstractContextManager[Child]:
     environment = {"TF_CPP_MIN_LOG_LEVEL": "3", "PYTHONSAFEPATH": ""}  # The script imports the files beside it.
     script = Path(channel.__file__).with_name(f"{peer}_peer.py")
-    return _child("TensorFlow", [os.fspath(python or sys.executable), "-B", str(script)], environment)
+    return _child("TensorFlow", [python or sys.executable, "-B", str(script)], environment)
 
 
 def own_child(name: str) -> AbstractContextManager[Child]:

@@ -11,15 +11,14 @@ import torch
 
 from torchcorn.comparing.checks import Check, difference
 from torchcorn.comparing.child import Child, own_child
-from torchcorn.comparing.feeding import as_message, build_graph, scored_weights, tensorflow_batches
+from torchcorn.comparing.twin.feeding import ShortRun, as_message, build_graph, scored_weights, tensorflow_batches
 from torchcorn.data.samples import Samples
 from torchcorn.evaluation.outputs import model_outputs
 from torchcorn.evaluation.scores import score
 from torchcorn.model.predictor import predictor_from
 from torchcorn.runs.card import ModelCard
-from torchcorn.runs.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from torchcorn.runs.checkpoint import read_checkpoint, write_checkpoint
 from torchcorn.terminal import progress
-from torchcorn.training.state import batches_for, restore_state
 
 TOLERANCE = 1e-4
 
@@ -31,27 +30,26 @@ class Outcome:
     figures: dict[str, Any]
 
 
-def tensorflow_outcome(tensorflow: Child, start: Checkpoint, train: Samples, test: Samples | None) -> Outcome:
-    steps = start.info.recipe.last_step
-    outcome = _train(tensorflow, tensorflow_batches(build_graph(tensorflow, start, train), steps), steps)
+def tensorflow_outcome(tensorflow: Child, run: ShortRun, test: Samples | None) -> Outcome:
+    build_graph(tensorflow, run)
+    outcome = _train(tensorflow, tensorflow_batches(run), run.recipe.last_step)
     if test is not None:
         batches = (pixels.movedim(1, -1) for pixels in test.pixel_batches())
         outputs = np.concatenate([tensorflow.ask("predict", pixels=pixels.numpy())["outputs"] for pixels in batches])
-        outcome.figures.update(_score(start.info.card, outputs.astype(np.float64), test))
+        outcome.figures.update(_score(run.start.info.card, outputs.astype(np.float64), test))
     return outcome
 
 
-def torchcorn_outcome(start: Checkpoint, train: Samples, test: Samples | None, scratch: Path) -> Outcome:
-    path, steps = scratch / "state.safetensors", start.info.recipe.last_step
-    write_checkpoint(path, start)
-    batches = batches_for(restore_state(start), train).between(0, steps)
+def torchcorn_outcome(run: ShortRun, test: Samples | None, scratch: Path) -> Outcome:
+    path, steps = scratch / "state.safetensors", run.recipe.last_step
+    write_checkpoint(path, run.start)
     with own_child("torchcorn") as child:
         child.ask("start", checkpoint=str(path), threads=torch.get_num_threads())
-        outcome = _train(child, map(as_message, batches), steps)
+        outcome = _train(child, map(as_message, run.batches.between(0, steps)), steps)
         child.ask("save", checkpoint=str(path))
     if test is not None:
-        predictor = predictor_from(read_checkpoint(path), scored_weights(start.info.recipe))
-        outcome.figures.update(_score(start.info.card, model_outputs(predictor, test), test))
+        predictor = predictor_from(read_checkpoint(path), scored_weights(run.recipe))
+        outcome.figures.update(_score(run.start.info.card, model_outputs(predictor, test), test))
     return outcome
 
 

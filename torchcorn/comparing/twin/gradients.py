@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from torchcorn.comparing.checks import Check
 from torchcorn.comparing.child import Child
-from torchcorn.comparing.feeding import build_graph, tensorflow_batches
+from torchcorn.comparing.twin.feeding import ShortRun, build_graph, tensorflow_batches
 from torchcorn.data.samples import Samples
 from torchcorn.kernels.accelerate import accelerate
 from torchcorn.model.variables import variables_of
@@ -30,11 +30,12 @@ _TIMES_STOCK = 10  # A deep network magnifies any rounding, so its limit follows
 _LEAST_SHARE = 0.1  # Of its fellows. A gradient that should be zero, as before a batch norm, is all rounding.
 
 
-def check_gradients(tensorflow: Child, start: Checkpoint, samples: Samples) -> list[Check]:
-    kernels = "stock" if start.info.recipe.train.kernels == "stock" else "fused"  # "auto" passes small networks by.
+def check_gradients(tensorflow: Child, run: ShortRun) -> list[Check]:
+    start, samples = run.start, run.samples
+    kernels = "stock" if run.recipe.train.kernels == "stock" else "fused"  # "auto" passes small networks by.
     exact = _with(start, precision="float64")
-    batch = next(tensorflow_batches(build_graph(tensorflow, exact, samples), 1))
-    theirs = tensorflow.ask("gradients", batch=batch)
+    build_graph(tensorflow, run, "float64")
+    theirs = tensorflow.ask("gradients", batch=next(tensorflow_batches(run)))
     whole = {
         each: _largest(_network_gaps(_with(start, precision="float32", kernels=each), samples, theirs))
         for each in {kernels, "stock"}

@@ -1,25 +1,21 @@
-"""`compare RUN`: an imported run beside the model that it came from, on the user's data."""
+"""Both models on the user's data: the verdict, and what it leaves unchecked."""
 
 import os
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 import torch
 from msgspec.structs import replace
 
-from torchcorn import __version__
-from torchcorn.atomic import atomic_path
 from torchcorn.comparing.child import tensorflow_child
-from torchcorn.comparing.original_layers import LayerGaps
-from torchcorn.comparing.original_scores import Range, better_range, is_worse, score_of
-from torchcorn.comparing.original_side import OriginalSide, open_original, with_averages
+from torchcorn.comparing.original.label_checks import Range, better_range, is_worse, score_of
+from torchcorn.comparing.original.layer_gaps import LayerGaps
+from torchcorn.comparing.original.side import OriginalSide, open_original, with_averages
 from torchcorn.data.opening import DataSource
 from torchcorn.data.samples import Samples, evenly_spaced
 from torchcorn.errors import InputError, some_of
@@ -27,7 +23,6 @@ from torchcorn.evaluation.held_out import open_test_set
 from torchcorn.evaluation.inputs import open_inputs
 from torchcorn.model.predictor import predictor_from
 from torchcorn.reporting.original_section import ORIGINAL_VERSION
-from torchcorn.reporting.page import report
 from torchcorn.runs.card import ModelCard
 from torchcorn.runs.checkpoint import Checkpoint
 from torchcorn.runs.folder import Run, open_checkpoint, run_of
@@ -53,27 +48,11 @@ class _Images:
     samples: Samples | None  # With their labels.
 
 
-def names_run(source: PathLike) -> bool:
-    return Path(source).suffix == ".safetensors" or (Path(source).is_dir() and bool(run_of(source).checkpoints()))
-
-
-def compare_original(
-    run: PathLike,
-    data: DataSource,
-    overrides: Iterable[str] = (),
-    *,
-    original: PathLike | None = None,
-    python: PathLike | None = None,
-    out: PathLike | None = None,
+def compare_run(
+    run: PathLike, data: DataSource, overrides: list[str], original: PathLike | None, python: str | None, scratch: Path
 ) -> dict[str, Any]:
-    """Run the original in TensorFlow and the import here, on the test split of `data`. `passed` is the verdict.
-
-    `original` is the model's path, if it has moved. `overrides` are `data.*` keys. `out` is a folder for
-    comparison.json and comparison.html; without it nothing is written.
-    """
+    """Run the original in TensorFlow and the import here, on the test split of `data`."""
     checkpoint, origin = open_checkpoint(run), read_origin(run_of(run).path)
-    if out is not None and Path(out).is_file():
-        raise InputError(f"{out} is a file. Give a folder for the comparison's files.")
     try:
         model = open_model(os.fsdecode(origin.path) if original is None else original)
     except InputError as error:
@@ -82,31 +61,22 @@ def compare_original(
         ) from error
     with (
         tensorflow_child(python, "original") as child,
-        _open_images(data, checkpoint, run_of(run), list(overrides)) as images,
-        tempfile.TemporaryDirectory(prefix="torchcorn-compare-", ignore_cleanup_errors=True) as scratch,
+        _open_images(data, checkpoint, run_of(run), overrides) as images,
     ):
         versions = {"tensorflow": child.ask("start", threads=torch.get_num_threads())["version"]}
         side = OriginalSide(child, origin)
-        found = _compare(checkpoint, "raw", side, model, images, Path(scratch))
+        found = _compare(checkpoint, "raw", side, model, images, scratch)
         # Where there are averages, they are what `evaluate` and `predict` use.
         if found["passed"] and checkpoint.averages and (averaged := with_averages(model)):
-            found = _compare(checkpoint, "ema", side, averaged, images, Path(scratch))
-    result = {
+            found = _compare(checkpoint, "ema", side, averaged, images, scratch)
+    return {
         "version": ORIGINAL_VERSION,
         "run": str(run),
         "original": os.path.normpath(model.path),
         "form": model.form,
-        "data": str(data),
         **found,
-        "versions": versions | found["versions"] | {"torch": str(torch.__version__), "torchcorn": __version__},
+        "versions": versions | found["versions"],
     }
-    # Through JSON and back, so that the result is what the file holds: infinity and NaN become None.
-    text = msgspec.json.format(msgspec.json.encode(result), indent=2)
-    if out is not None:
-        with atomic_path(Path(out) / "comparison.json") as partial:
-            partial.write_bytes(text + b"\n")
-        report([Path(out) / "comparison.json"], Path(out) / "comparison.html")
-    return dict(msgspec.json.decode(text))
 
 
 def _compare(

@@ -12,13 +12,12 @@ from torch import Tensor
 
 from torchcorn.comparing.checks import Check, difference
 from torchcorn.comparing.child import Child
-from torchcorn.comparing.feeding import build_graph, tensorflow_batches
-from torchcorn.data.samples import Samples
+from torchcorn.comparing.twin.feeding import ShortRun, build_graph, tensorflow_batches
 from torchcorn.model.variables import Variable, variables_of
 from torchcorn.recipe.layer_rules import Weighted
 from torchcorn.recipe.layers import Dropout
 from torchcorn.runs.checkpoint import Checkpoint
-from torchcorn.training.state import TrainState, batches_for, restore_state
+from torchcorn.training.state import TrainState, restore_state
 from torchcorn.training.step import train_step
 
 TOLERANCE = 1e-9
@@ -45,22 +44,22 @@ class Arithmetic:
         ]
 
 
-def reference_steps(tensorflow: Child, start: Checkpoint, samples: Samples) -> Iterator[Reference]:
-    """TensorFlow's run from `start`. Nothing that torchcorn computes enters it."""
-    batches = build_graph(tensorflow, start, samples)
-    for step, batch in enumerate(tensorflow_batches(batches, start.info.recipe.last_step), start=1):
+def reference_steps(tensorflow: Child, run: ShortRun) -> Iterator[Reference]:
+    """TensorFlow's run. Nothing that torchcorn computes enters it."""
+    build_graph(tensorflow, run)
+    for step, batch in enumerate(tensorflow_batches(run), start=1):
         yield tensorflow.ask("step", batch=batch, watched=WATCHED_IMAGES, with_slots=step % REJOIN_EVERY == 0)
 
 
 def hold_against(
-    references: Iterable[Reference], start: Checkpoint, samples: Samples, advance: Callable[[], None] = lambda: None
+    references: Iterable[Reference], run: ShortRun, advance: Callable[[], None] = lambda: None
 ) -> Arithmetic:
     found, outputs = Arithmetic(), dict[str, np.ndarray]()
-    state = _watched(start, outputs)
-    batches, variables = batches_for(state, samples), {each.key: each for each in variables_of(start.info.plan)}
+    state = _watched(run.start, outputs)
+    variables = {each.key: each for each in variables_of(run.start.info.plan)}
     for step, reference in enumerate(references, start=1):
         outputs.clear()
-        loss = float(train_step(state, batches[state.step]))
+        loss = float(train_step(state, run.batches[state.step]))
         found.losses["tensorflow"].append(reference["loss"])
         found.losses["torchcorn"].append(loss)
         reached = state.checkpoint()
@@ -88,22 +87,21 @@ def hold_against(
     return found
 
 
-def check_draws(tensorflow: Child, start: Checkpoint, samples: Samples) -> list[Check]:
+def check_draws(tensorflow: Child, run: ShortRun) -> list[Check]:
     """Both sides share the initial weights and the masks, so those are held to TensorFlow's distributions instead."""
-    plan = start.info.plan
+    plan = run.start.info.plan
     keeps = {placed.name: placed.layer.keep for placed in plan if isinstance(placed.layer, Dropout)}
     theirs = tensorflow.ask("draw", keeps=list(keeps.values()))
     initial, kept = {}, {}
     for placed in plan:
         if isinstance(placed.layer, Weighted) and placed.layer.std:
-            values = start.weights[f"{placed.name}.weight"].double().numpy() / placed.layer.std
+            values = run.start.weights[f"{placed.name}.weight"].double().numpy() / placed.layer.std
             # The squares of a normal truncated at 2 have a deviation under 1.
             chance = math.sqrt(1 / values.size + 1 / theirs["count"])
             deviations = abs(np.square(values).mean() - theirs["std"] ** 2) / chance
             initial[placed.name] = deviations if np.abs(values).max() < theirs["limit"] * 1.001 else math.inf
-    batches = batches_for(restore_state(start), samples)
     masks = [
-        {name.partition(".")[0]: mask for name, mask in batches[step].dropout_masks.items()}
+        {name.partition(".")[0]: mask for name, mask in run.batches[step].dropout_masks.items()}
         for step in range(_MASK_STEPS if keeps else 0)
     ]
     for (name, keep), share in zip(keeps.items(), theirs["kept"], strict=True):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchcorn.comparing.checks import difference
-from torchcorn.comparing.original_side import OriginalSide
+from torchcorn.comparing.original.side import OriginalSide
 from torchcorn.model.user_module import trained_network
 from torchcorn.runs.checkpoint import Checkpoint
 

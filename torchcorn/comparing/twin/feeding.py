@@ -19,39 +19,44 @@ from torchcorn.runs.checkpoint import Checkpoint
 from torchcorn.training.state import batches_for, restore_state
 
 
-def build_graph(tensorflow: Child, start: Checkpoint, samples: Samples) -> Batches:
-    """Shapes and padding are left for TensorFlow to work out. Returns the batches that both sides train on."""
-    recipe, card, state = start.info.recipe, start.info.card, restore_state(start)
-    batches, variables = batches_for(state, samples), variables_of(plan := start.info.plan)
-    layers = []
+class ShortRun:
+    """A short run, as both sides begin it: its weights, its batches, and which of its parts learn."""
+
+    def __init__(self, start: Checkpoint, samples: Samples) -> None:
+        state = restore_state(start)
+        self.start, self.recipe, self.samples = start, start.info.recipe, samples
+        self.batches = batches_for(state, samples)
+        self.trained = [key for key, parameter in state.network.named_parameters() if parameter.requires_grad]
+        self.frozen = {name for name, layer in state.network.named_children() if not layer.training}
+
+
+def build_graph(tensorflow: Child, run: ShortRun, precision: str | None = None) -> None:
+    """Shapes and padding are left for TensorFlow to work out."""
+    recipe, card, plan = run.recipe, run.start.info.card, run.start.info.plan
+    variables, layers = variables_of(plan), []
     for placed in plan:
-        is_frozen = isinstance(placed.layer, BatchNorm) and not state.network.get_submodule(placed.name).training
-        layer: dict[str, Any] = asdict(placed.layer) | {
-            "name": placed.name,
-            "type": kind(placed.layer),
-            "frozen": is_frozen,
-        }
+        layer = asdict(placed.layer)
+        pairs = {key: pair(layer[key]) for key in ("kernel", "stride", "dilation", "size") if key in layer}
         layers.append(
-            layer | {key: pair(layer[key]) for key in ("kernel", "stride", "dilation", "size") if key in layer}
+            layer | pairs | {"name": placed.name, "type": kind(placed.layer), "frozen": placed.name in run.frozen}
         )
     sections = ("input", "augment", "loss", "optimizer", "schedule", "average")
     is_regression = card.task == "regression"
     spec = {name: asdict(getattr(recipe, name)) for name in sections} | {
         "layers": layers,
-        "trained": [key for key, parameter in state.network.named_parameters() if parameter.requires_grad],
+        "trained": run.trained,
         "averaged": [variable.key for variable in variables if variable.is_trained],
         "scored": scored_weights(recipe),
         "shape": card.shape,
         "crop": network_input(recipe, card.shape)[:2],
-        "choices": {name: values.shape[1:] for name, values in _choices(batches, 0).items()},
+        "choices": {name: values.shape[1:] for name, values in _choices(run.batches, 0).items()},
         "task": card.task,
         "mean": card.value_mean,
         "std": card.value_std,
-        "class_counts": [] if is_regression else np.bincount(samples.targets, minlength=card.outputs).tolist(),
+        "class_counts": [] if is_regression else np.bincount(run.samples.targets, minlength=card.outputs).tolist(),
     }
-    weights = {variable.key: variable.to_tensorflow(start.weights[variable.key]) for variable in variables}
-    tensorflow.ask("build", spec=spec, weights=weights, precision=recipe.train.precision)
-    return batches
+    weights = {variable.key: variable.to_tensorflow(run.start.weights[variable.key]) for variable in variables}
+    tensorflow.ask("build", spec=spec, weights=weights, precision=precision or recipe.train.precision)
 
 
 def scored_weights(recipe: Recipe) -> str:
@@ -59,9 +64,10 @@ def scored_weights(recipe: Recipe) -> str:
     return "raw" if any(isinstance(layer, BatchNorm) for layer in recipe.model.layers) else "ema"
 
 
-def tensorflow_batches(batches: Batches, steps: int) -> Iterator[dict[str, Any]]:
+def tensorflow_batches(run: ShortRun) -> Iterator[dict[str, Any]]:
     """TensorFlow crops, distorts and normalises the pixels itself. It shares only the dropout masks."""
-    for step in range(steps):
+    batches = run.batches
+    for step in range(run.recipe.last_step):
         positions = batches.positions(step)
         yield {
             "pixels": batches.samples.pixels(positions).movedim(1, -1).numpy(),

@@ -1,0 +1,1 @@
+"""`compare RUN`: an imported run beside the model that it came from."""
