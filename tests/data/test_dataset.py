@@ -110,7 +110,7 @@ def test_mixed_sizes_batch_through_a_transform(tmp_path):
 
 
 def test_records_without_labels_say_what_to_pass(tmp_path):
-    with pytest.raises(InputError, match=r"looks like the label.*data\.label_key"):
+    with pytest.raises(InputError, match=r"no label that can be recognised.*data\.label_key"):
         TFRecordDataset(write(tmp_path / "a.tfrecords", [{"image": encoded(IMAGES[0])}]))
 
 

@@ -1,12 +1,12 @@
 import numpy as np
 
 from torchcorn.records.layouts.images import ImageRecords
-from torchcorn.records.layouts.options import checked_options
+from torchcorn.records.layouts.options import Options
 from torchcorn.records.sources.locate import find_files
 
 
 def opened(source, split=None, verify=True, **options):
-    return ImageRecords(find_files(source, split), checked_options(**options), verify)
+    return ImageRecords(find_files(source, split), Options(**options), verify)
 
 
 def everything(records):

@@ -101,7 +101,7 @@ def test_verify_checks_every_image_and_the_count(cli, tmp_path):
     expected = [
         ("jpeg.tfrecords, record 1 ", "cannot be decoded"),
         ("jpeg.tfrecords, record 3 ", "cannot be decoded"),
-        ("jpeg.tfrecords, record 5 ", "no image"),
+        ("jpeg.tfrecords, record 5 ", "lacks the feature 'image'"),
         ("raw.tfrecords, record 8 ", "36 bytes where most have 108"),
         ("test.tfrecords", "manifest.json lists 2"),
     ]

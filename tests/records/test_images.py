@@ -117,7 +117,7 @@ def test_a_grey_photo_among_rgb_is_named(read):
 @pytest.mark.parametrize("scale", [1 / 255, 1, -2 / 255])
 def test_float_bytes_are_not_read_as_a_larger_picture(read, scale):
     images = (IMAGES * float(scale)).astype(np.float32)
-    with pytest.raises(InputError, match=r"look like 6x6x3 float32, though they also fit 12x12x3 uint8"):
+    with pytest.raises(InputError, match=r"look like float32 .* 12x12x3 uint8; 6x6x3 float32"):
         read(raw_records(images))
     sized = [record | {"height": 6, "width": 6} for record in raw_records(images)]
     for records in read(raw_records(images), dtype="float32"), read(raw_records(images), shape=(6, 6, 3)), read(sized):
@@ -136,7 +136,7 @@ def test_no_flat_or_sparse_uint8_picture_is_taken_for_another_type(read):
 
 def test_rgba_and_uint16_ask_and_can_be_given(read):
     rgba = pictures(3, (6, 6, 4)) | np.array([0, 0, 0, 255], np.uint8)
-    with pytest.raises(InputError, match="look like 6x6x4 uint8, though they also fit 12x12x1"):
+    with pytest.raises(InputError, match=r"alpha.* 12x12x1 uint8; 6x6x4 uint8.*shape=\(6, 6, 4\)"):
         read(raw_records(rgba))
     assert np.array_equal(everything(read(raw_records(rgba), shape=(6, 6, 4))), rgba)
     deep = IMAGES.astype(np.uint16) * 257
@@ -221,6 +221,8 @@ def test_doubt_about_keys_is_not_settled_by_guessing(read):
     with pytest.raises(InputError, match=r"any of left, right could be the image.*data\.image_key"):
         read(records)
     assert "any of coarse_label, fine_label could be the label" in read(records, image_key="right").keys.no_label
+    with pytest.raises(InputError, match="any of mask, train/image could be the image"):
+        read([{"mask": left, "train/image": IMAGES[0].tobytes(), "label": 0}])
     chosen = read(records, image_key="right", label_key="fine_label")
     assert np.array_equal(everything(chosen), IMAGES[1:2]) and chosen.labels.tolist() == [2]
 
@@ -292,7 +294,7 @@ def test_mixed_sizes(read, raw):
 
 def test_resized_images_are_kept_up_to_a_limit(read, monkeypatch):
     resized = []
-    monkeypatch.setattr(reader, "load_photo", lambda *arguments: resized.append(1) or load_photo(*arguments))
+    monkeypatch.setattr(reader, "load_photo", lambda *given, name: resized.append(1) or load_photo(*given))
     monkeypatch.setattr(reader, "KEPT_RESIZED_BYTES", 3 * 100 * 100 * 3)
     records = read([{"image": encoded(image), "label": 0} for image in IMAGES], shape=(100, 100, 3))
     expected = [load_photo(encoded(image), Resize(100, 100)) for image in IMAGES]

@@ -122,6 +122,7 @@ def test_labels_are_not_read_where_none_is_wanted(read):
     [
         (raw_records(IMAGES), "12x12x3 uint8"),
         ([{"image": encoded(IMAGES[0]), "weight": 3}], "'weight'"),
+        ([{"left": encoded(IMAGES[0]), "label": 3}], "'left' is the image"),
         (rows(IMAGES / 255, store=np.asarray, **SIZES), "1 white"),
         (rows(IMAGES.astype(np.int32), **SIZES, label=0), "int32"),
     ],
@@ -138,22 +139,33 @@ def test_a_guess_is_a_warning_and_is_made_once(read, caplog, records, guess):
 @pytest.mark.parametrize(
     ("images", "sizes", "message"),
     [
-        (IMAGES / 255, SIZES, "fits float64"),
-        (IMAGES / 255, {"shape": [8, 18, 3]}, "fits float64"),
-        (IMAGES[..., 0].astype(np.float16), SIZES | {"depth": 1}, "float16"),
-        (IMAGES.astype(np.uint16), {"height": 8, "width": 18}, "fits uint16"),
+        (IMAGES / 255, SIZES, "fit 8x18x3 float64"),
+        (IMAGES / 255, {"shape": [8, 18, 3]}, "fit 8x18x3 float64"),
+        (IMAGES[..., 0].astype(np.float16), SIZES | {"depth": 1}, "fit 8x18x1 .* float16"),
+        (IMAGES.astype(np.uint16), {"height": 8, "width": 18}, "fit 8x18x3 uint16"),
         (IMAGES, {"height": 400, "width": 300}, "size fields say 400x300"),
         (IMAGES, {"height": 2**30, "width": 2**30}, "size fields say 1073741824x"),
         (IMAGES, {"height": 24, "width": 18, "depth": 3}, "size fields say 24x18x3"),
         (pictures(4, (8, 8, 4)), {"height": 8, "width": 8, "depth": 3}, "size fields say 8x8x3"),
-        (IMAGES, {"channels": 1}, "no square picture that its size fields allow"),
-        (IMAGES, {"height": 8}, "no square picture that its size fields allow"),
-        (pictures(4, (8, 8, 1)).astype(np.float32), {"height": 8, "width": 8}, "8x8x1 float32, though .* 8x8x4"),
+        (IMAGES, {"channels": 1}, "no whole shape is stored"),
+        (IMAGES, {"height": 8}, "no whole shape is stored"),
+        (pictures(4, (8, 8, 1)).astype(np.float32), {"height": 8, "width": 8}, "8x8x4 uint8; 8x8x1 float32"),
     ],
 )
 def test_stated_sizes_are_never_overruled(read, images, sizes, message):
     with pytest.raises(InputError, match=message):
         read(rows(images, **sizes))
+
+
+def test_a_type_that_is_guessed_for_a_given_shape_is_said(read):
+    records = read(rows(IMAGES.astype(np.float32)), shape=(8, 18, 3))
+    assert "assuming float32" in records.assumptions[0]
+
+
+def test_float_records_do_not_pass_for_the_trained_uint8_shape(read):
+    layout = read(rows(pictures(2, (12, 12, 3)))).layout
+    with pytest.raises(InputError, match="look like float32"):
+        read(rows(pictures(4).astype(np.float32)), layout=layout)
 
 
 def test_a_stated_channel_count_decides_between_squares(read):

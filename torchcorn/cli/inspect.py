@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import click
 
@@ -30,7 +30,7 @@ def command(
     label_key: str | None,
     shape: str | None,
     dtype: str | None,
-    channel_order: str | None,
+    channel_order: Literal["rgb", "bgr"] | None,
     as_json: bool,
 ) -> None:
     """Show what records hold: count, features, shapes and labels.
@@ -38,14 +38,12 @@ def command(
     A PATH is a record file, a folder, a glob or an address such as s3://bucket/records.
     """
     from torchcorn.records.inspection.summary import summarise
-    from torchcorn.records.layouts.options import checked_options
+    from torchcorn.records.layouts.options import Options
     from torchcorn.records.sources.locate import find_groups
 
     if sheet and sheet.suffix.lower() != ".png":  # `--sheet *.tfrecords` must not overwrite records
         raise InputError(f"--sheet takes the name of a .png file, not {sheet}.")
-    options = checked_options(
-        image_key, label_key, _sizes(shape) if shape else None, dtype, channel_order=channel_order
-    )
+    options = Options(image_key, label_key, _sizes(shape) if shape else None, dtype, channel_order=channel_order)
     results = [summarise(group, options) for group in find_groups(paths)]
     if as_json:
         summaries = [summary for summary, _ in results]

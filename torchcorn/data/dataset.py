@@ -15,7 +15,7 @@ from torchcorn.packing.shots import read_origins
 from torchcorn.records.layouts.images import ImageRecords
 from torchcorn.records.layouts.layout import ChannelOrder, Layout
 from torchcorn.records.layouts.manifest import Manifest, Origins, read_manifest
-from torchcorn.records.layouts.options import NoLabels, checked_options
+from torchcorn.records.layouts.options import NoLabels, Options
 from torchcorn.records.parallel import map_in_order
 from torchcorn.records.photos import Resize
 from torchcorn.records.sources.locate import Source, find_files
@@ -51,7 +51,7 @@ class TFRecordDataset(Dataset[tuple[Any, int | float]]):
         labelled: bool = True,
         verify: bool = True,
     ) -> None:
-        options = checked_options(
+        options = Options(
             image_key, label_key, shape, dtype, pixel_range, classes, resize, channel_order, layout, labelled
         )
         self.records = ImageRecords(find_files(source, split), options, verify)
@@ -117,7 +117,7 @@ class TFRecordDataset(Dataset[tuple[Any, int | float]]):
 
     def __getitem__(self, index: int) -> tuple[Any, int | float]:
         index = operator.index(index)
-        image = torch.from_numpy(np.ascontiguousarray(self.records.read_one(index).transpose(2, 0, 1)))
+        image = torch.from_numpy(self.records.read_one(index, channels_first=True).transpose(2, 0, 1))
         return self.transform(image) if self.transform else image, self.labels.item(index)
 
     def __getitems__(self, indices: Indices) -> list[tuple[Any, int | float]]:
@@ -125,9 +125,9 @@ class TFRecordDataset(Dataset[tuple[Any, int | float]]):
         indices = _as_array(indices)
         if self.shape is None or type(self).__getitem__ is not TFRecordDataset.__getitem__:
             return [self[index] for index in indices.tolist()]
-        pixels = self.records.read(indices, threads=get_worker_info() is None)
-        # Collating would reorder the channels otherwise, image by image and at half the speed.
-        images = torch.from_numpy(np.ascontiguousarray(pixels.transpose(0, 3, 1, 2))).unbind()
+        # Collating would reorder the channels otherwise, image by image and more slowly.
+        pixels = self.records.read(indices, threads=get_worker_info() is None, channels_first=True)
+        images = torch.from_numpy(pixels.transpose(0, 3, 1, 2)).unbind()
         samples = map(self.transform, images) if self.transform else images
         return list(zip(samples, self.labels.take(indices).tolist(), strict=True))
 
@@ -145,7 +145,7 @@ class TFRecordDataset(Dataset[tuple[Any, int | float]]):
         parts = (order[start : start + batch_size] for start in range(0, len(self), batch_size))
         if self.transform:
             return map(self._collated, parts)
-        if self.records.is_slow:
+        if self.records.reader.is_slow:
             return map_in_order(self._gather, parts, chunk=1)
         return map(self._gather, parts)
 

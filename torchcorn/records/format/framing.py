@@ -7,6 +7,7 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import EllipsisType
 
 import numpy as np
 from crc32c import crc32c
@@ -88,6 +89,11 @@ class Frames:
 
     def payload(self, row: int) -> bytes:
         return self.data[self.starts[row] : self.ends[row]].tobytes()
+
+    def parts(self, spans: np.ndarray, rows: np.ndarray | EllipsisType = ...) -> list[memoryview]:
+        """The bytes within each payload's span."""
+        view = self.data.data
+        return [view[start:end] for start, end in (self.starts[:, None] + spans)[rows].tolist()]
 
     def damage(self, row: int, problem: str) -> Damage:
         return Damage(

@@ -8,15 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from torchcorn.errors import InputError
-from torchcorn.records.format.examples import NOT_AN_EXAMPLE, kind_of, parse_example
+from torchcorn.records.format.examples import kind_of, parse_example
 from torchcorn.records.format.framing import CHECKSUM_MISMATCH, HEADER_BYTES, Damage, Frames, RecordFile, walk
-from torchcorn.records.format.scanning import TAGS, Spans, find_features
-from torchcorn.records.layouts.columns import pixel_bytes, read_size_fields
-from torchcorn.records.layouts.encoded import decode_into, header_shapes, problem_of, shape_problem, usual_format
+from torchcorn.records.format.scanning import TAGS, find_features
+from torchcorn.records.layouts.columns import byte_spans, read_size_fields
+from torchcorn.records.layouts.encoded import UNDECODABLE, header_shapes, shape_problem, usual_format
 from torchcorn.records.layouts.keys import Key, SizeKeys, image_keys, size_keys
 from torchcorn.records.layouts.metadata import metadata_of
 from torchcorn.records.layouts.raw import usual_length
 from torchcorn.records.parallel import map_in_order
+from torchcorn.records.photos import load_photo
 from torchcorn.records.sources.cache import make_cache_folder, origin_of
 from torchcorn.records.sources.compression import compression_of, open_record_file
 from torchcorn.records.sources.locate import Group, Source, find_groups
@@ -100,23 +101,27 @@ class _ImageCheck:
         if not self._images:
             return []
         self.count += len(intact)
-        names = [key.name for key in (*self._images, *self._sizes)]
+        names = [*(key.name for key in self._images), *self._sizes]
         found = find_features(frames.data, frames.starts, frames.ends, names)
         problems: dict[int, str] = {}
+
+        def note(_: Frames, row: int, problem: str) -> None:
+            problems[row] = problem
+
         for key, encoded in self._images.items():
-            starts, ends, absent = _image_bounds(frames, found[key.name], key, intact)
-            problems |= absent
-            rows = np.setdiff1d(intact, list(absent))
+            spans = byte_spans(frames, found[key.name], key, key.kind, note)
+            rows = np.setdiff1d(intact, list(problems))
             if encoded:
-                problems |= _undecodable(frames.data, rows, starts[rows], ends[rows])
+                problems |= _undecodable(frames, spans, rows)
                 continue
-            lengths, fits = ends - starts, np.zeros(len(frames), bool)
+            lengths = np.diff(spans)[:, 0] // (8 if key.kind == "int64" else 1)  # listed integers count as bytes
+            fits = np.zeros(len(frames), bool)
             if self._sizes:
                 areas = read_size_fields(frames, found, self._sizes)[:, :2].astype(np.int64).prod(axis=1)
                 fits = (areas > 0) & (lengths >= areas) & (lengths % areas.clip(1) == 0)
             notes = [frames.first + rows, frames.offset + frames.starts[rows] - HEADER_BYTES, lengths[rows], fits[rows]]
             self._raw.setdefault(key, []).append(np.column_stack(notes))
-        return [frames.damage(row, problem) for row, problem in problems.items()]
+        return [frames.damage(row, problems[row]) for row in intact.tolist() if row in problems]
 
     def odd_lengths(self, file: str) -> list[Damage]:
         """Raw images that differ from most in length, where no size fields account for it."""
@@ -133,41 +138,23 @@ class _ImageCheck:
         examples = [parse_example(frames.payload(row)) or {} for row in intact[:_SAMPLE_RECORDS]]
         first = examples[0]
         self._sizes = size_keys(first)
-        self._images = {}
-        for name in image_keys(first):
-            if (kind := kind_of(first[name])) in TAGS:
-                images = [example[name][0] for example in examples if kind_of(example.get(name, [])) == "bytes"]
-                self._images[Key(name, kind, 1)] = usual_format(images) is not None
+        self._images = {
+            Key(name, kind_of(first[name]), None): usual_format(examples, name) is not None
+            for name in image_keys(first)
+            if kind_of(first[name]) in TAGS
+        }
 
 
-def _image_bounds(
-    frames: Frames, spans: Spans, key: Key, rows: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, dict[int, str]]:
-    """Where each image starts and ends (for a list of numbers, only the length counts), and which rows have none."""
-    starts, ends, absent = spans.starts.copy(), spans.ends.copy(), {}
-    for row in rows[(spans.tags[rows] != TAGS[key.kind]) | (key.kind == "int64")].tolist():
-        payload = frames.payload(row)
-        if (features := parse_example(payload)) is None:
-            absent[row] = NOT_AN_EXAMPLE
-        elif kind_of(values := features.get(key.name, [])) != key.kind:
-            absent[row] = f"it has no image under {key.name!r}"
-        else:
-            pixels = pixel_bytes(values, "float32" if key.kind == "float32" else "uint8")
-            starts[row] = frames.starts[row] + max(payload.find(pixels), 0)
-            ends[row] = starts[row] + len(pixels)
-    return starts, ends, absent
+def _undecodable(frames: Frames, spans: np.ndarray, rows: np.ndarray) -> dict[int, str]:
+    shapes, images = header_shapes(frames, spans), frames.parts(spans)
 
-
-def _undecodable(data: np.ndarray, rows: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> dict[int, str]:
-    shapes = header_shapes(data, starts, ends)
-
-    def problem(position: int) -> str | None:
+    def problem(row: int) -> str | None:
         try:
-            if not (found := shape_problem(shapes[position])):
-                decode_into(np.empty(shapes[position], np.uint8), data[starts[position] : ends[position]].data)
+            if not (found := shape_problem(shapes[row])):
+                load_photo(bytes(images[row]), None, upright=False, name=UNDECODABLE)
         except InputError as error:
-            return problem_of(error)
+            return str(error)
         return found
 
-    problems = map_in_order(problem, range(len(rows)), chunk=32)
+    problems = map_in_order(problem, rows.tolist(), chunk=32)
     return {row: found for row, found in zip(rows.tolist(), problems, strict=True) if found}

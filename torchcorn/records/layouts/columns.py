@@ -1,6 +1,6 @@
 """The one pass over a set of records that notes each one's label, size and place of its image."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -13,7 +13,12 @@ from torchcorn.records.layouts.options import LayoutError
 
 SCATTERED = -1  # the offset of pixels that do not lie in their record as one run of bytes
 
-Refuse = Callable[[int, str], LayoutError]
+Complain = Callable[[Frames, int, str], None]  # of a row, and what is wrong with it
+
+
+def _refuse(frames: Frames, row: int, problem: str) -> None:
+    frames.check()  # damage is the likelier cause, and the more useful message
+    raise LayoutError(f"{frames.damage(row, problem)}.")
 
 
 class Columns:
@@ -29,101 +34,73 @@ class Columns:
         return np.concatenate(self._parts.pop(name) or [np.empty(0)])
 
     def add(self, frames: Frames) -> None:
-        def refuse(row: int, problem: str) -> LayoutError:
-            frames.check()  # damage is the likelier cause, and the more useful message
-            return LayoutError(f"{frames.damage(row, problem)}.")
-
-        image, label = self._keys.image, self._keys.label
-        sizes = {} if self._encoded else self._keys.sizes
-        wanted = [image, *sizes, *([label] if label else [])]
-        found = find_features(frames.data, frames.starts, frames.ends, {key.name for key in wanted})
-
-        spans = self._image_spans(frames, found[image.name], refuse)
+        image, label, sizes = self._keys.image, self._keys.label, {} if self._encoded else self._keys.sizes
+        found = find_features(frames.data, frames.starts, frames.ends, {image.name, *sizes, (label or image).name})
+        spans = byte_spans(frames, found[image.name], image, self._list_dtype)
         self._parts["spans"].append(spans)
-        if self._encoded:
-            shapes = header_shapes(frames.data, frames.starts + spans[:, 0], frames.starts + spans[:, 1])
-            self._parts["sizes"].append(shapes.clip(0, 2**31 - 1).astype(np.int32))
-        else:
-            self._parts["sizes"].append(read_size_fields(frames, found, sizes))
+        stated = header_shapes(frames, spans) if self._encoded else read_size_fields(frames, found, sizes)
+        self._parts["sizes"].append(stated)
         if label and label.kind == "bytes":
-            texts = read_texts(frames, found[label.name], label, refuse)
+            texts = read_texts(frames, found[label.name], label.name)
             numbers = [self.label_texts.setdefault(text, len(self.label_texts)) for text in texts]
             self._parts["labels"].append(np.array(numbers, np.int64))
         elif label:
-            values = _numbers(frames, found[label.name], label, refuse)
-            self._parts["labels"].append(values[:, 0] if label.count == 1 else _hot_index(values, label, refuse))
+            self._parts["labels"].append(_numeric_labels(frames, found[label.name], label))
 
-    def _image_spans(self, frames: Frames, found: Spans, refuse: Refuse) -> np.ndarray:
-        key = self._keys.image
-        spans = (np.column_stack([found.starts, found.ends]) - frames.starts[:, None]).astype(np.int32)
-        in_place = (found.tags == TAGS[key.kind]) & (key.kind != "int64")
-        for row in np.flatnonzero(~in_place).tolist():
-            payload = frames.payload(row)
-            values = _parsed(payload, key, row, refuse)
-            if kind_of(values) != key.kind or (key.kind == "bytes" and len(values) > 1):
-                raise refuse(row, _unlike_the_first(key, values))
-            if key.kind == "int64" and not np.array_equal(values, np.asarray(values).astype(self._list_dtype)):
-                raise refuse(row, f"{key.name!r} holds numbers that do not fit {self._list_dtype}; pass another dtype")
-            pixels = pixel_bytes(values, self._list_dtype)
-            offset = payload.find(pixels) if key.kind == "bytes" else SCATTERED
-            spans[row] = offset, offset + len(pixels)
-        return spans
+
+def byte_spans(frames: Frames, found: Spans, key: Key, list_dtype: str, complain: Complain = _refuse) -> np.ndarray:
+    """Where each payload holds this feature's bytes. A list of numbers counts as an array of `list_dtype`."""
+    spans = (np.column_stack([found.starts, found.ends]) - frames.starts[:, None]).astype(np.int32)
+    for row, values in _parsed(frames, (found.tags != TAGS[key.kind]) | (key.kind == "int64"), key, complain):
+        if key.kind == "int64" and not np.array_equal(values, np.asarray(values).astype(list_dtype)):
+            complain(frames, row, f"{key.name!r} holds numbers that do not fit {list_dtype}; pass another dtype")
+        data = pixel_bytes(values, list_dtype)
+        offset = frames.payload(row).find(data) if key.kind == "bytes" else SCATTERED
+        spans[row] = offset, offset + len(data)
+    return spans
 
 
 def pixel_bytes(values: Values, list_dtype: str) -> bytes:
     return values.astype(list_dtype).tobytes() if isinstance(values, np.ndarray) else values[0]
 
 
-def read_texts(frames: Frames, found: Spans, key: Key, refuse: Refuse) -> list[bytes]:
-    view = frames.data.data
-    texts = [bytes(view[start:end]) for start, end in zip(found.starts.tolist(), found.ends.tolist(), strict=True)]
-    for row in np.flatnonzero(found.tags != TAGS["bytes"]).tolist():
-        values = _parsed(frames.payload(row), key, row, refuse)
-        if kind_of(values) != "bytes" or len(values) != 1:
-            raise refuse(row, _unlike_the_first(key, values))
-        texts[row] = values[0]
-    return texts
+def read_texts(frames: Frames, found: Spans, name: str) -> list[bytes]:
+    return list(map(bytes, frames.parts(byte_spans(frames, found, Key(name, "bytes", 1), "uint8"))))
 
 
 def read_size_fields(frames: Frames, found: dict[str, Spans], keys: SizeKeys) -> np.ndarray:
     """Height, width and channels as each record states them; zero where it does not."""
     fields = np.zeros((len(frames), 3), np.int32)
-    for key, columns in keys.items():
-        count = len(range(3)[columns])
-        numbers, sound = read_numbers(frames.data, found[key.name], "int64", count)
+    for name, columns in keys.items():
+        count = len(columns)
+        numbers, sound = read_numbers(frames.data, found[name], "int64", count)
         for row in np.flatnonzero(~sound).tolist():
-            stated = stated_sizes((parse_example(frames.payload(row)) or {}).get(key.name, []))
+            stated = stated_sizes((parse_example(frames.payload(row)) or {}).get(name, []))
             numbers[row] = [*stated, 1][:count] if count - 1 <= len(stated) <= count and stated else 0
         fields[:, columns] = numbers.clip(0, 2**31 - 1)
     return fields
 
 
-def _numbers(frames: Frames, found: Spans, key: Key, refuse: Refuse) -> np.ndarray:
-    """`key.count` numbers a record."""
-    numbers, sound = read_numbers(frames.data, found, key.kind, key.count)
-    for row in np.flatnonzero(~sound).tolist():
-        values = _parsed(frames.payload(row), key, row, refuse)
-        if kind_of(values) != key.kind or len(values) != key.count:
-            raise refuse(row, _unlike_the_first(key, values))
+def _numeric_labels(frames: Frames, found: Spans, key: Key) -> np.ndarray:
+    numbers, sound = read_numbers(frames.data, found, key.kind, key.length or 1)
+    for row, values in _parsed(frames, ~sound, key, _refuse):
         numbers[row] = values
-    return numbers
+    if key.length == 1:
+        return numbers[:, 0]
+    for row in np.flatnonzero(((numbers == 1).sum(axis=1) != 1) | ((numbers != 0).sum(axis=1) != 1)).tolist():
+        _refuse(frames, row, f"the label {key.name!r} holds {key.length} numbers that are not one-hot")
+    return numbers.argmax(axis=1)
 
 
-def _hot_index(values: np.ndarray, key: Key, refuse: Refuse) -> np.ndarray:
-    for row in np.flatnonzero(((values == 1).sum(axis=1) != 1) | ((values != 0).sum(axis=1) != 1)).tolist():
-        raise refuse(
-            row, f"the label {key.name!r} holds {key.count} numbers that are not one-hot, so it names no class"
-        )
-    return values.argmax(axis=1)
-
-
-def _parsed(payload: bytes, key: Key, row: int, refuse: Refuse) -> Values:
-    if (features := parse_example(payload)) is None:
-        raise refuse(row, NOT_AN_EXAMPLE)
-    if key.name not in features:
-        raise refuse(row, f"it lacks the feature {key.name!r}, which the first record has")
-    return features[key.name]
-
-
-def _unlike_the_first(key: Key, values: Values) -> str:
-    return f"{key.name!r} holds {len(values)} x {kind_of(values)}, but {key.count} x {key.kind} in the first record"
+def _parsed(frames: Frames, unread: np.ndarray, key: Key, complain: Complain) -> Iterator[tuple[int, Values]]:
+    """The feature in the rows that the quick scan left to protobuf, where it is like the first record's."""
+    for row in np.flatnonzero(unread).tolist():
+        if (features := parse_example(frames.payload(row))) is None:
+            complain(frames, row, NOT_AN_EXAMPLE)
+        elif (values := features.get(key.name)) is None:
+            complain(frames, row, f"it lacks the feature {key.name!r}, which the first record has")
+        elif kind_of(values) != key.kind or key.length not in (None, len(values)):
+            first = f"{key.length} x {key.kind}" if key.length else key.kind
+            complain(frames, row, f"{key.name!r} holds {len(values)} x {kind_of(values)}, but {first} in the first")
+        else:
+            yield row, values

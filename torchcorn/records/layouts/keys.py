@@ -1,8 +1,8 @@
 """Which features hold the image, its label, its size and its name."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from torchcorn.errors import some_of
 from torchcorn.records.format.examples import Features, Values, kind_of
 from torchcorn.records.layouts.encoded import image_format
 from torchcorn.records.layouts.layout import Layout
-from torchcorn.records.layouts.options import LayoutError, NoLabels, Options, how_to_pass
+from torchcorn.records.layouts.options import Assume, LayoutError, NoLabels, Options, how_to_pass
 
 # Each list is in order of preference, and matched without regard to case.
 _IMAGE_KEYS = ("img_raw", "image_raw", "image/encoded", "image", "img")
@@ -25,146 +25,86 @@ _LABEL_WORD = re.compile(r"label|class|categor|target", re.I)
 _NOT_A_LABEL = re.compile(r"(^|[^a-z])(id|idx|index|key|size|length|time|timestamp|format|object)($|[^a-z])", re.I)
 _MIN_IMAGE_VALUES = 64  # under an unusual key, anything shorter is taken for a name or a table's column
 
+SizeKeys = dict[str, range]  # which of height, width and channels each feature states
 
-@dataclass(frozen=True)
-class Key:
+
+class Key(NamedTuple):
     """A feature as the first record holds it."""
 
     name: str
     kind: str
-    count: int
+    length: int | None  # how many values it has, unless that may vary
 
 
-SizeKeys = dict[Key, slice]  # which of height, width and channels each feature states
-
-
-@dataclass(frozen=True)
-class Keys:
+class Keys(NamedTuple):
     image: Key
     label: Key | None
     no_label: str  # why there is no label
     sizes: SizeKeys
-    name: Key | None
-    assumption: str | None
+    name: str | None
 
 
-def choose_keys(features: Features, where: str, options: Options, listed: Layout) -> Keys:
+def choose_keys(features: Features, where: str, options: Options, listed: Layout, assume: Assume) -> Keys:
     """The user's keys; else those that the model was trained on or that the metadata has `listed`; else by name."""
-    given_label, trained = options.label_key if options.labelled else None, options.trained
+    given_label, trained = options.label_key if options.labelled else None, options.layout or Layout()
+    listing = some_of([f"{key} ({kind_of(values)})" for key, values in features.items()], 20) or "no features"
     for option, name in {"image_key": options.image_key, "label_key": given_label}.items():
         if name is not None and name not in features:
             error = NoLabels if option == "label_key" and name == trained.label_key else LayoutError
-            raise error(f"{where}: the {option} {name!r} is not among its features: {_listing(features)}.")
+            raise error(f"{where}: the {option} {name!r} is not among its features: {listing}.")
 
-    def first_present(*names: str | None) -> str | None:
-        return next((name for name in names if name in features), None)
+    def present(*names: str | None) -> list[str]:
+        return [name for name in names if name is not None and name in features][:1]
 
-    def key(name: str) -> Key:
-        return Key(name, kind_of(features[name]), len(features[name]))
+    def question(part: str, candidates: list[str], trained_key: str | None) -> str:
+        if len(candidates) > 1:
+            doubt = f"any of {some_of(candidates)} could be the {part}"
+        elif candidates:
+            doubt = f"{candidates[0]!r} holds neither numbers nor one string of bytes, so it cannot be the {part}"
+        elif trained_key:
+            doubt = f"it lacks {trained_key!r}, the {part} that the model was trained on"
+        else:
+            doubt = f"these records hold no {part} that can be recognised"
+        advice = how_to_pass(**{f"{part}_key": candidates[0] if len(candidates) > 1 else "KEY"})
+        return f"{where}: {doubt}. It has {listing}. To name the {part}, pass {advice}."
 
-    image = first_present(options.image_key, trained.image_key, listed.image_key) or _image_key(
-        features, where, trained
-    )
-    if not _is_readable(features[image]):
-        raise LayoutError(f"{where}: {image!r} does not hold one image. `torchcorn.read_examples` reads any features.")
+    images = known = present(options.image_key, trained.image_key, listed.image_key)
+    if not images and _may_stand_in(trained.image_key, _IMAGE_KEYS):
+        images = image_keys(features) or [key for key in _bulky_keys(features) if _is_one_string(features[key])]
+    if not (image := _only_readable(features, images)):
+        raise LayoutError(question("image", images, trained.image_key))
+    if not known and not _IMAGE_WORD.search(image.name):
+        assume(f"assuming that {image.name!r} is the image", image_key="KEY")
+
     sizes = size_keys(features)
-    known = first_present(given_label, trained.label_key, listed.label_key)
-    labels = [known] if known else _label_keys(features, [image, *(key.name for key in sizes)], trained)
-    label = labels[0] if options.labelled and len(labels) == 1 and _is_readable(features[labels[0]]) else None
-
-    advice = how_to_pass(label_key=labels[0] if len(labels) > 1 else "KEY")
-    if len(labels) == 1:
-        reason = f"{labels[0]!r} holds neither numbers nor one text, so it cannot be the label"
-    elif labels:
-        reason = f"any of {some_of(labels)} could be the label"
-    elif trained.label_key:
-        reason = f"it lacks {trained.label_key!r}, the label that the model was trained on"
-    else:
-        reason = "none of its features looks like the label"
-    assumption = None
-    if label and not (known or _usual(features, _LABEL_KEYS) or _LABEL_WORD.search(label)):
-        assumption = f"assuming that {label!r}, the only other number, is the label. If that is wrong, pass {advice}"
-    name = _usual(features, _NAME_KEYS)
-    return Keys(
-        key(image),
-        key(label) if label else None,
-        f"{where}: {reason}. It has {_listing(features)}. Pass {advice}.",
-        sizes,
-        key(name) if name and kind_of(features[name]) == "bytes" else None,
-        assumption,
-    )
+    labels = present(given_label, trained.label_key, listed.label_key)
+    if not labels and _may_stand_in(trained.label_key, _LABEL_KEYS):
+        labels = _usual(features, _LABEL_KEYS)
+    if not labels and (trained.label_key is None or trained.form == "packed"):
+        labels = _label_candidates({key: features[key] for key in features if key not in (image.name, *sizes)})
+        if options.labelled and len(labels) == 1 and not _LABEL_WORD.search(labels[0]):
+            assume(f"assuming that {labels[0]!r}, the only other number, is the label", label_key="KEY")
+    label = _only_readable(features, labels) if options.labelled else None
+    name = next(iter(_usual(features, _NAME_KEYS)), None)
+    image = image if image.kind == "bytes" else image._replace(length=None)
+    return Keys(image, label, question("label", labels, trained.label_key), sizes, name)
 
 
 def image_keys(features: Features) -> list[str]:
     """The features that their name or their bytes mark as an image."""
-    if usual := _usual(features, _IMAGE_KEYS):
-        return [usual]
-    encoded = [key for key, values in features.items() if _is_one_string(values) and image_format(values[0])]
-    return encoded or [key for key in _bulky_keys(features) if _IMAGE_WORD.search(key)]
-
-
-def _bulky_keys(features: Features) -> list[str]:
-    """Long lists of numbers, and long byte strings that are not text."""
-
-    def is_bulky(values: Values) -> bool:
-        if _is_one_string(values):
-            return len(values[0]) >= _MIN_IMAGE_VALUES and not _is_text(values[0])
-        return kind_of(values) in ("int64", "float32") and len(values) >= _MIN_IMAGE_VALUES
-
-    return [key for key, values in features.items() if is_bulky(values) and not _LABEL_WORD.search(key)]
-
-
-def _is_one_string(values: Values) -> bool:
-    return kind_of(values) == "bytes" and len(values) == 1
-
-
-def _is_readable(values: Values) -> bool:
-    return _is_one_string(values) or (kind_of(values) in ("int64", "float32") and len(values) > 0)
-
-
-def _image_key(features: Features, where: str, trained: Layout) -> str:
-    if trained.image_key and trained.image_key.lower() not in _IMAGE_KEYS:
-        raise LayoutError(
-            f"{where}: it lacks {trained.image_key!r}, the image that the model was trained on. "
-            f"It has {_listing(features)}. Pass {how_to_pass(image_key='KEY')}."
-        )
-    candidates = image_keys(features) or [key for key in _bulky_keys(features) if _is_one_string(features[key])]
-    if len(candidates) == 1:
-        return candidates[0]
-    if candidates:
-        raise LayoutError(
-            f"{where}: any of {some_of(candidates)} could be the image. Pass {how_to_pass(image_key=candidates[0])}."
-        )
-    raise LayoutError(
-        f"{where}: these records hold no image that can be recognised, only {_listing(features)}. "
-        f"If one of them is the image, pass {how_to_pass(image_key='KEY')}."
-    )
-
-
-def _label_keys(features: Features, taken: list[str], trained: Layout) -> list[str]:
-    """The candidates. One usual name may stand in for another, but no other feature for a model's own label."""
-    if trained.label_key and trained.label_key.lower() not in _LABEL_KEYS:
-        return []
-    if usual := _usual(features, _LABEL_KEYS):
-        return [usual]
-    if trained.label_key and trained.form != "packed":
-        return []
-    free = {key: values for key, values in features.items() if key not in taken and not _NOT_A_LABEL.search(key)}
-    numeric = [key for key, values in free.items() if kind_of(values) in ("int64", "float32") and len(values)]
-    named = [key for key, values in free.items() if _LABEL_WORD.search(key) and kind_of(values) != "sequence"]
-    return [key for key in named if key in numeric] or named or [key for key in numeric if len(free[key]) == 1]
+    named = [key for key in _bulky_keys(features) if _IMAGE_WORD.search(key)]
+    strings = {key: values[0] for key, values in features.items() if _is_one_string(values)}
+    likely = [key for key, data in strings.items() if key in named or image_format(data)]
+    return _usual(features, _IMAGE_KEYS) or likely or named
 
 
 def size_keys(features: Features) -> SizeKeys:
     found: SizeKeys = {}
     for position, pattern in enumerate(_SIZE_PATTERNS):
         for name in filter(pattern.fullmatch, features):
-            count, key = len(stated_sizes(features[name])), Key(name, kind_of(features[name]), len(features[name]))
-            if position < 3 and count == 1:
-                found[key] = slice(position, position + 1)
-                break
-            if position == 3 and count in (2, 3) and len(found) < 2:
-                found[key] = slice(count)
+            count = len(stated_sizes(features[name]))
+            if (position < 3 and count == 1) or (position == 3 and count in (2, 3) and len(found) < 2):
+                found[name] = range(position, position + 1) if position < 3 else range(count)
                 break
     return found
 
@@ -184,15 +124,40 @@ def stated_sizes(values: Values) -> list[int]:
     return [int(number) for number in numbers] if all(abs(n) < 2**31 and n % 1 == 0 for n in numbers) else []
 
 
-def _usual(features: Features, names: Sequence[str]) -> str | None:
-    spelled = {key.lower(): key for key in features}
-    return next((spelled[name] for name in names if name in spelled), None)
+def _usual(features: Features, names: Iterable[str]) -> list[str]:
+    """The first of these names that is there, if any."""
+    return [key for name in names for key in features if key.lower() == name][:1]
 
 
-def _is_text(value: bytes) -> bool:
-    text = value[:4096].decode(errors="replace")[:-3]  # the cut may fall inside a character
-    return "\ufffd" not in text and "".join(text.split()).isprintable()
+def _may_stand_in(trained_key: str | None, usual: tuple[str, ...]) -> bool:
+    """One usual name may stand in for another, but no other feature for one that the user picked."""
+    return trained_key is None or trained_key.lower() in usual
 
 
-def _listing(features: Features) -> str:
-    return some_of([f"{key} ({kind_of(values)})" for key, values in features.items()], 20) or "no features"
+def _label_candidates(features: Features) -> list[str]:
+    free = {key: values for key, values in features.items() if not _NOT_A_LABEL.search(key)}
+    numeric = [key for key, values in free.items() if isinstance(values, np.ndarray) and len(values)]
+    named = [key for key, values in free.items() if _LABEL_WORD.search(key) and kind_of(values) != "sequence"]
+    return [key for key in named if key in numeric] or named or [key for key in numeric if len(free[key]) == 1]
+
+
+def _bulky_keys(features: Features) -> list[str]:
+    """Long lists of numbers, and long byte strings that are not text."""
+
+    def is_bulky(values: Values) -> bool:
+        if not _is_one_string(values):
+            return isinstance(values, np.ndarray) and len(values) >= _MIN_IMAGE_VALUES
+        text = values[0][:4096].decode(errors="replace")[:-3]  # the cut may fall inside a character
+        return len(values[0]) >= _MIN_IMAGE_VALUES and ("\ufffd" in text or not "".join(text.split()).isprintable())
+
+    return [key for key, values in features.items() if is_bulky(values) and not _LABEL_WORD.search(key)]
+
+
+def _only_readable(features: Features, names: list[str]) -> Key | None:
+    values = features[names[0]] if len(names) == 1 else []
+    is_readable = _is_one_string(values) or (isinstance(values, np.ndarray) and len(values) > 0)
+    return Key(names[0], kind_of(values), len(values)) if is_readable else None
+
+
+def _is_one_string(values: Values) -> bool:
+    return isinstance(values, list) and len(values) == 1

@@ -32,16 +32,14 @@ def text_labels(
 ) -> tuple[np.ndarray, tuple[str, ...]]:
     """Renumber labels that index `texts` so that they index `classes`, by default the texts in sorted order."""
     names = [text.decode(errors="backslashreplace") for text in texts]
-    for number, name in enumerate(names):
-        if not name or re.search("[\0-\x08\x0e-\x1f]", name):
-            raise LayoutError(
-                f"{where(int(np.argmax(numbers == number)))}: its label, {texts[number][:24]!r}, is neither a number "
-                f"nor text. Pass {how_to_pass(label_key='KEY')}; `torchcorn.read_examples` reads any features."
-            )
     order = tuple(classes or order_classes(names))
     positions = {name: position for position, name in enumerate(order)}
     for number, name in enumerate(names):
-        if name not in positions:
-            index = int(np.argmax(numbers == number))
-            raise LayoutError(f"{where(index)}: its label {name!r} is not among the classes given: {some_of(order)}.")
+        if not name or re.search("[\0-\x08\x0e-\x1f]", name):
+            problem = f"{texts[number][:24]!r} is neither a number nor text. Pass {how_to_pass(label_key='KEY')}"
+        elif name not in positions:
+            problem = f"{name!r} is not among the classes given: {some_of(order)}"
+        else:
+            continue
+        raise LayoutError(f"{where(int(np.argmax(numbers == number)))}: its label {problem}.")
     return np.array([positions[name] for name in names], np.int64)[numbers], order

@@ -73,23 +73,16 @@ class _Header(msgspec.Struct):
 def read_manifest(folder: Path) -> Manifest | None:
     """The folder's manifest, or None where it has none or another program wrote the file of that name."""
     path = Path(folder) / MANIFEST_NAME
-    data = path.read_bytes() if path.is_file() else b""
-    if MANIFEST_FORMAT.encode() not in data:
+    if not path.is_file() or MANIFEST_FORMAT.encode() not in path.read_bytes():
         return None
-    try:
-        version = msgspec.json.decode(data, type=_Header).version
-        if version <= MANIFEST_VERSION:
-            manifest = msgspec.json.decode(data, type=Manifest)
-            return replace(manifest, samples_from="group") if version == 1 and manifest.group else manifest
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"{path} is damaged ({error}). Pack again into a new folder.") from error
-    raise InputError(
-        f"{path} has format version {version}; this torchcorn reads {MANIFEST_VERSION}. Upgrade torchcorn."
-    )
+    if (version := _read(path, _Header).version) > MANIFEST_VERSION:
+        raise InputError(f"{path} has format version {version}, which is too new. Upgrade torchcorn.")
+    manifest = _read(path, Manifest)
+    return replace(manifest, samples_from="group") if version == 1 and manifest.group else manifest
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    (folder / MANIFEST_NAME).write_bytes(msgspec.json.format(msgspec.json.encode(manifest), indent=2) + b"\n")
+    _write(folder / MANIFEST_NAME, manifest, indent=2)
 
 
 def names_file(split: str) -> str:
@@ -128,5 +121,5 @@ def _read(path: Path, kind: type[_Stored]) -> _Stored:
         raise InputError(f"{path} is damaged ({error}). Pack again into a new folder.") from error
 
 
-def _write(path: Path, content: object) -> None:
-    path.write_bytes(msgspec.json.format(msgspec.json.encode(content), indent=0) + b"\n")
+def _write(path: Path, content: object, indent: int = 0) -> None:
+    path.write_bytes(msgspec.json.format(msgspec.json.encode(content), indent=indent) + b"\n")

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from torchcorn.errors import InputError
+from torchcorn.records.layouts.layout import Layout
 from torchcorn.records.layouts.manifest import MANIFEST_NAME, names_file, origins_file, read_manifest
 from torchcorn.records.photos import Resize
 from torchcorn.records.sources.cache import origin_of
@@ -18,13 +19,8 @@ _TFDS_INFO = "dataset_info.json"
 _TFDS_LABELS = ".labels.txt"
 _TFDS_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _MAX_SHARDS = 10**5
-USUAL_METADATA_NAMES = (
-    MANIFEST_NAME,
-    *map(names_file, SPLITS),
-    *map(origins_file, SPLITS),
-    _TFDS_INFO,
-    f"label{_TFDS_LABELS}",
-)
+_PACKED_NAMES = (MANIFEST_NAME, *map(names_file, SPLITS), *map(origins_file, SPLITS))
+USUAL_METADATA_NAMES = (*_PACKED_NAMES, _TFDS_INFO, f"label{_TFDS_LABELS}")
 
 
 @dataclass(frozen=True)
@@ -40,8 +36,7 @@ class Metadata:
     source: str = ""  # the name of the file that says so
     splits: dict[str, Listed] = field(default_factory=dict)
     classes: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by label feature, as its file is named
-    image_key: str | None = None
-    label_key: str | None = None
+    keys: Layout = field(default_factory=Layout)  # of the image and the label
     shape: tuple[int, int, int] | None = None
     resize: Resize | None = None
 
@@ -80,21 +75,19 @@ def read_metadata(folder: Path) -> Metadata | None:
             name: Listed(tuple(folder / file for file in split.files), split.count)
             for name, split in manifest.splits.items()
         }
-        classes = {"label": manifest.classes}
-        return Metadata(MANIFEST_NAME, splits, classes, "img_raw", "label", manifest.shape, manifest.resize)
+        keys = Layout(image_key="img_raw", label_key="label")
+        return Metadata(MANIFEST_NAME, splits, {"label": manifest.classes}, keys, manifest.shape, manifest.resize)
     return _read_tfds(folder)
 
 
 def metadata_of(paths: Sequence[Path]) -> Metadata:
     """What is known of these files. Metadata that does not list a file says nothing about it."""
-    folders: dict[Path, set[Path]] = {}
-    for path in paths:
-        folders.setdefault(path.parent, set()).add(path)
+    wanted = set(paths)
     found = {
         folder / metadata.source: metadata
-        for folder, files in folders.items()
+        for folder in dict.fromkeys(path.parent for path in paths)
         if (metadata := read_metadata(folder))
-        and any(files.intersection(listed.files) for listed in metadata.splits.values())
+        and any(wanted.intersection(listed.files) for listed in metadata.splits.values())
     }
     first = next(iter(found.values()), Metadata())
     for path, other in found.items():
@@ -138,22 +131,13 @@ def _read_tfds(folder: Path) -> Metadata | None:
         )
         for path in folder.glob(f"*{_TFDS_LABELS}")
     }
-    return Metadata(_TFDS_INFO, splits, classes, image_key, label_key)
+    return Metadata(_TFDS_INFO, splits, classes, Layout(image_key=image_key, label_key=label_key))
 
 
 def _tfds_split(folder: Path, info: _TfdsInfo, split: _TfdsSplit) -> Listed:
     shards = len(split.shard_lengths) or min(split.num_shards, _MAX_SHARDS)
-    files = []
-    for index in range(shards):
-        name = split.filepath_template
-        for variable, value in {
-            "DATASET": info.name,
-            "SPLIT": split.name,
-            "FILEFORMAT": info.file_format,
-            "SHARD_X_OF_Y": f"{index:05}-of-{shards:05}",
-            "SHARD_INDEX": f"{index:05}",
-            "NUM_SHARDS": f"{shards:05}",
-        }.items():
-            name = name.replace(f"{{{variable}}}", value)
-        files.append(folder / name)
-    return Listed(tuple(files), sum(split.shard_lengths) if split.shard_lengths else None)
+    name = split.filepath_template.replace("{SHARD_X_OF_Y}", "{SHARD_INDEX}-of-{NUM_SHARDS}")
+    words = {"DATASET": info.name, "SPLIT": split.name, "FILEFORMAT": info.file_format, "NUM_SHARDS": f"{shards:05}"}
+    name = re.sub(r"\{(\w+)\}", lambda match: words.get(match[1], match[0]), name)
+    files = tuple(folder / name.replace("{SHARD_INDEX}", f"{index:05}") for index in range(shards))
+    return Listed(files, sum(split.shard_lengths) if split.shard_lengths else None)

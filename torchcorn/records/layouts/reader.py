@@ -9,7 +9,7 @@ from torchcorn.errors import InputError
 from torchcorn.records.format.examples import parse_example
 from torchcorn.records.format.shards import Shards
 from torchcorn.records.layouts.columns import SCATTERED, pixel_bytes
-from torchcorn.records.layouts.encoded import decode_into, problem_of
+from torchcorn.records.layouts.encoded import UNDECODABLE
 from torchcorn.records.layouts.layout import Shape
 from torchcorn.records.layouts.raw import RawLayout
 from torchcorn.records.parallel import map_in_order
@@ -61,30 +61,28 @@ class PixelReader:
         height, width, _ = self.stored.shapes[0].tolist()
         return (self.is_encoded or self.resize is not None) and height * width >= _THREADED_PIXELS
 
-    def read(self, indices: np.ndarray, shape: Shape, threads: bool) -> np.ndarray:
+    def read(self, indices: np.ndarray, shape: Shape, threads: bool, channels_first: bool) -> np.ndarray:
         """One NHWC array. Unless they are resized, these images must be stored in `shape`."""
-        if not self.is_encoded and self.resize is None:
-            pixels, step = np.empty((len(indices), *shape), self.stored.dtype), _PIECE_BYTES // math.prod(shape) + 1
-            for start in range(0, len(indices), step):
-                piece = slice(start, start + step)
-                pixels[piece] = self._raw(b"".join(self.images.read(indices[piece])), shape)
-            return self._converted(pixels)
-        pixels = np.empty((len(indices), *shape), np.uint8)
-
-        def fill(rows: slice) -> None:
-            for row, image, index in zip(
-                pixels[rows], self.images.read(indices[rows]), indices[rows].tolist(), strict=True
-            ):
-                if index in self._kept:
-                    row[...] = self._kept[index]
-                else:
-                    self._decode(row, image, index)
-
-        if threads and self.is_slow and len(indices) > _IMAGES_A_TASK:
-            tasks = (slice(start, start + _IMAGES_A_TASK) for start in range(0, len(indices), _IMAGES_A_TASK))
-            list(map_in_order(fill, tasks, chunk=1))
+        dtype = "uint8" if self.rescaled_from else self.stored.dtype
+        if channels_first:
+            pixels = np.empty((len(indices), shape[2], *shape[:2]), dtype).transpose(0, 2, 3, 1)
         else:
-            fill(slice(None))
+            pixels = np.empty((len(indices), *shape), dtype)
+        is_shared = threads and self.is_slow and len(indices) > _IMAGES_A_TASK
+        step = _IMAGES_A_TASK if is_shared else _PIECE_BYTES // math.prod(shape) + 1
+
+        def fill(start: int) -> None:
+            rows, numbers = pixels[start : start + step], indices[start : start + step]
+            images = self.images.read(numbers)
+            if not self.is_encoded and self.resize is None:
+                rows[...] = self._converted(self._raw(b"".join(images), shape))
+                return
+            resize = self.resize or Resize(*shape, upright=False)
+            for row, image, index in zip(rows, images, numbers.tolist(), strict=True):
+                row[...] = self._kept[index] if index in self._kept else self._decoded(image, index, resize)
+
+        starts = range(0, len(indices), step)
+        list(map_in_order(fill, starts, chunk=1) if is_shared else map(fill, starts))
         return pixels
 
     def _raw(self, data: bytes, shape: Shape) -> np.ndarray:
@@ -105,24 +103,17 @@ class PixelReader:
             raise InputError(f"{self.images.shards.files[0].address}: some pixels are NaN. Replace them with numbers.")
         return np.rint(values, out=values).clip(0, 255, out=values).astype(np.uint8)
 
-    def _decode(self, pixels: np.ndarray, image: bytes, index: int) -> None:
+    def _decoded(self, image: bytes, index: int, resize: Resize) -> np.ndarray:
         try:
-            if self.resize is None:
-                decode_into(pixels, image)
-                if self.is_bgr or self.rescaled_from:
-                    pixels[...] = self._converted(pixels)
-                return
-            pixels[...] = resized = self._resized(image, index, self.resize)
+            if not self.is_encoded:
+                stored = self._raw(image, self.stored.shapes[index % len(self.stored.shapes)])[0]
+                pixels = resize_pixels(self._converted(stored), resize)
+            elif self.is_bgr or self.rescaled_from:
+                pixels = resize_pixels(self._converted(load_photo(image, None, resize.upright, UNDECODABLE)), resize)
+            else:
+                pixels = load_photo(image, resize, name=UNDECODABLE)
         except InputError as error:
-            raise self.images.shards.damage(index, problem_of(error)).error() from error
-        if len(self._kept) * (resized.nbytes + _ARRAY_OVERHEAD_BYTES) < KEPT_RESIZED_BYTES:
-            self._kept[index] = resized
-
-    def _resized(self, image: bytes, index: int, resize: Resize) -> np.ndarray:
-        if not self.is_encoded:
-            stored = self._raw(image, self.stored.shapes[index % len(self.stored.shapes)])[0]
-        elif self.is_bgr or self.rescaled_from:
-            stored = load_photo(image, None, resize.upright)
-        else:
-            return load_photo(image, resize)
-        return resize_pixels(self._converted(stored), resize)
+            raise self.images.shards.damage(index, str(error)).error() from error
+        if self.resize and len(self._kept) * (pixels.nbytes + _ARRAY_OVERHEAD_BYTES) < KEPT_RESIZED_BYTES:
+            self._kept[index] = pixels
+        return pixels

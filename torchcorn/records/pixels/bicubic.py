@@ -42,7 +42,7 @@ def compiled(cache: bool) -> Loop | None:
     # Pillow's versions differ in which axis they take first, and a photo's pixels must not depend on its turn.
     noise = np.random.default_rng(0).integers(0, 256, (45, 30, 3), np.uint8)
     for size in (9, 9), (20, 25), (20, 24), (40, 50):
-        if not np.array_equal(resize(noise, size, (0, 0, 30, 45)), Image.fromarray(noise).resize(size)):
+        if not np.array_equal(resize(noise, size, (0, 0, 30, 45)), np.asarray(Image.fromarray(noise).resize(size))):
             return None
     return resize
 
