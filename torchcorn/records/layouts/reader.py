@@ -14,6 +14,7 @@ from torchcorn.records.layouts.layout import Shape
 from torchcorn.records.layouts.raw import RawLayout
 from torchcorn.records.parallel import map_in_order
 from torchcorn.records.photos import Resize, load_photo, resize_pixels
+from torchcorn.records.pixels.plain import decode_plain
 
 KEPT_RESIZED_BYTES = 2**29  # resizing costs up to milliseconds an image, so later epochs reuse this much of it
 _ARRAY_OVERHEAD_BYTES = 600
@@ -104,6 +105,8 @@ class PixelReader:
         return np.rint(values, out=values).clip(0, 255, out=values).astype(np.uint8)
 
     def _decoded(self, image: bytes, index: int, resize: Resize) -> np.ndarray:
+        if self.resize is None and (plain := decode_plain(image)) is not None:
+            return self._converted(plain)  # the way below takes half as long again for a small image
         try:
             if not self.is_encoded:
                 stored = self._raw(image, self.stored.shapes[index % len(self.stored.shapes)])[0]

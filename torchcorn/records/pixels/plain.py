@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 
 import deflate
 import numpy as np
@@ -30,9 +29,10 @@ def size_problem(width: int, height: int) -> str | None:
 
 def decode_plain(data: bytes) -> np.ndarray | None:
     """uint8 HWC pixels as stored, or None for a file that is left to Pillow, which reads it or says why not."""
-    with suppress(ValueError, KeyError, deflate.DeflateError):
+    try:
         return _decode_jpeg(data) if data.startswith(b"\xff\xd8") else _decode_png(data)
-    return None
+    except (ValueError, KeyError, deflate.DeflateError):
+        return None
 
 
 def lacks_orientation(data: bytes) -> bool:
