@@ -76,7 +76,7 @@ def test_numbers(flat, values, options, expected):
         ("file,oil,starch\na,1,2\nb 1,3,4\nc,5,6", r"line 1: .*2: oil; 3: starch.* --label-column"),
         ("a,11,8\nb 1,13\nc,14,5", "line 1: which column"),
         ("file,moisture\na,13\nb 1,11,8\nc,14", "line 3 .* decimal comma"),
-        ("file,moisture,batch\na,,1\nb 1,,1\nc,,2", "line 1: .* empty"),
+        ("file,moisture,batch\na,,1\nb 1,,1\nc,,2", "line 2 .* no label"),
         ("a,1\nb 1,2\nc,3\na.jpg,4", "line 1 and line 4 disagree about a.jpg"),
         ("a,1 kg\nb 1,500 g\nc,3 kg", "lines 1 and 2: kg and g"),
         ("a,11.8%\nb 1,0.13\nc,14%", "line 2: 0.13 .* fraction"),

@@ -1,6 +1,8 @@
 import itertools
 import json
+import shlex
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,8 +10,10 @@ from PIL import Image
 
 import torchcorn
 from tests.packing.making import photos
+from torchcorn.packing.entries import Entry, Source
 from torchcorn.packing.folders import samples_in_sheets
-from torchcorn.packing.shots import read_origins, samples_of
+from torchcorn.packing.shots import find_origins, read_origins, samples_of
+from torchcorn.records.layouts.class_names import order_classes
 from torchcorn.records.layouts.manifest import read_names
 
 
@@ -138,7 +142,7 @@ def test_the_samples_of_unlabelled_photos(names, group, samples):
 def test_a_sheet_with_no_values_yet_gives_the_samples_of_new_photos(tmp_path):
     folder = photos(tmp_path, "IMG_1.png", "IMG_2.png", "IMG_3.png")
     (folder / "new.csv").write_text("Photo,Sample,Moisture\nIMG_1,A,\nIMG_2,A,")
-    assert samples_of(sorted(folder.glob("*.png")), stated=samples_in_sheets([folder])) == ["A", "A", "IMG_3.png"]
+    assert samples_of(sorted(folder.glob("*.png")), stated=samples_in_sheets(folder)) == ["A", "A", "IMG_3.png"]
 
 
 def test_a_pattern_of_the_users_own_splits_photo_by_photo(tmp_path):
@@ -185,3 +189,73 @@ def test_views_of_a_sample_are_one_sample(tmp_path, pattern):
         Image.new("L", (4, 4), number).save(path)
     torchcorn.pack(tmp_path / "photos", tmp_path / "records", size=4, test=0)
     assert set(Counter(torchcorn.TFRecordDataset(tmp_path / "records").origins.lots).values()) == {4}
+
+
+def lots_of(names, labels=None, **options):
+    """From names alone, as for photos in class folders or with a label file."""
+    labels = labels or [name.partition("/")[0] for name in names]
+    entries = [Entry(name, Path(), label, "train") for name, label in zip(names, labels, strict=True)]
+    source = Source(entries, order_classes(labels), from_label_file="/" not in names[0])
+    return find_origins(source, options.pop("group", None), **options)[0].lots
+
+
+def named(form):
+    """Three shots each of twelve samples, in two class folders."""
+    facts = ({"n": n, "k": k, "i": 3 * n + k, "hash": f"{(3 * n + k) ** 9:x}"} for n in range(12) for k in (1, 2, 3))
+    return [("dry/", "wet/")[fact["n"] % 2] + form.format(**fact) for fact in facts]
+
+
+def are_in_threes(lots):
+    return len(set(lots)) * 3 == len(lots) and lots[::3] == lots[1::3] == lots[2::3]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "P{n}_rep{k}_20260301.jpg",
+        "P{n}_rep{k}_2026030{k}.jpg",
+        "Plot {n} Shot {k} 2026-03-01 10.15.{i:02}.jpg",
+        "IMG_{n:04}_jpg.rf.{hash}.jpg",
+        "ear{n}_{k}_JPG.rf.{hash}.jpg",
+        "leaf-{n}_png_jpg.rf.{hash}.jpg",
+        "IMG_{n:04} copy {k}.jpg",
+    ],
+)
+def test_dated_replicates_and_copies_are_one_sample(form):
+    assert are_in_threes(lots_of(named(form), may_ask=True))
+
+
+@pytest.mark.parametrize("form", ["P{n}_{k}_20260301.jpg", "ear_{n}_{hash}_crop.jpg", "20260301_S{n}_cam{k}_{i}.jpg"])
+def test_names_that_only_hint_at_samples_are_a_question_with_a_working_answer(form):
+    with pytest.raises(torchcorn.InputError, match="show one sample") as question:
+        lots_of(named(form), may_ask=True)
+    answer = shlex.split(str(question.value).split("--group ")[1])[0].rstrip(",")
+    assert are_in_threes(lots_of(named(form), group=answer, may_ask=True))
+    assert len(set(lots_of(named(form), group=".+", may_ask=True))) == 36
+    assert are_in_threes(lots_of(named(form)))  # With no split to make, they are kept together.
+
+
+@pytest.mark.parametrize(
+    "form", ["IMG_202603{n:02}_1015{i:02}.jpg", "Screenshot 2026-{n:02}-0{k} x.jpg", "{hash}_{n}_x.jpg", "cat.{i}.jpg"]
+)
+def test_other_names_raise_no_question(form):
+    assert len(set(lots_of(named(form), may_ask=True))) == 36
+
+
+def test_a_sample_that_is_measured_again_on_another_day_is_a_sample_for_each():
+    names = [f"P{n}_rep{k}_2026030{day}.jpg" for n in range(6) for day in (1, 2) for k in (1, 2, 3)]
+    assert are_in_threes(lots_of(names, [f"{10.5 + i // 3}" for i in range(36)], may_ask=True))
+    assert samples_of(names[:9]) == ["P0_20260301"] * 3 + ["P0_20260302"] * 3 + ["P1"] * 3
+
+
+def test_camera_shots_in_a_row_with_one_measured_value_are_one_sample():
+    names = [f"IMG_{i:04}.jpg" for i in range(36)]
+    assert are_in_threes(lots_of(names, [f"{10.5 + i // 3}" for i in range(36)]))
+    assert len(set(lots_of(names, [f"{10.5 + i % 12}" for i in range(36)]))) == 36
+    assert len(set(lots_of(names, [f"{100 + i // 3}" for i in range(36)]))) == 36  # These may be classes.
+
+
+def test_pack_asks_before_it_writes_anything(tmp_path):
+    with pytest.raises(torchcorn.InputError, match="show one sample"):
+        torchcorn.pack(photos(tmp_path / "photos", *named("P{n}_{k}_20260301.png")), tmp_path / "out", size=4)
+    assert not (tmp_path / "out").exists()

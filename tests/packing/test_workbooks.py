@@ -66,7 +66,7 @@ def test_a_percentage_is_the_number_that_is_shown(folder, style, scale):
 
 def test_a_formula_gives_its_saved_value(folder):
     save(folder, Data=[HEADINGS, *ROWS[:2], ["B-2", "=26/2"]])
-    with pytest.raises(InputError, match="sheet Data, row 4: a formula was saved with no value"):
+    with pytest.raises(InputError, match=r"sheet Data, row 4 .* formula, open the file in Excel"):
         read(folder)
     with zipfile.ZipFile(folder / "lab.xlsx") as archive:
         parts = {name: archive.read(name) for name in archive.namelist()}
@@ -121,3 +121,32 @@ def test_a_label_file_that_cannot_be_read_is_named(folder, name, data, message):
     (folder / name).write_bytes(data)
     with pytest.raises(InputError, match=message):
         read(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "heading", "cell"),
+    [
+        ("Sample {n} ({k}).png", "Sample", "{n}"),
+        ("plot_{n:02}_{k}.png", "Plot no.", "{n}"),
+        ("S{n}_{k}.png", "Sample", "S-{n:02}"),
+        ("P{n}_rep{k}_2026-03-01_10150{k}.png", "ID", "P{n}"),
+    ],
+)
+def test_a_sample_is_found_as_a_lab_types_it(tmp_path, name, heading, cell):
+    folder = photos(tmp_path / "photos", *(name.format(n=n, k=k) for n in (1, 2, 3) for k in (1, 2)))
+    rows = [[4 - n, cell.format(n=n), n + 0.5] for n in (3, 2, 1)]
+    save(folder, Data=[["Nr", heading, "Moisture"], [None, None, "[%]"], *rows])
+    source = read_folder(folder, tmp_path / "out", LabelOptions(), skip_bad=False)
+    assert [entry.class_name for entry in source.entries] == ["1.5", "1.5", "2.5", "2.5", "3.5", "3.5"]
+    assert (len({entry.sample for entry in source.entries}), source.quantity) == (3, "Moisture (%)")
+
+
+def test_no_other_column_stands_in_for_formulas_that_were_never_calculated(folder):
+    save(folder, Data=[["Sample", "Weight", "Oil"], *([name, 50.5, "=1+1"] for name, _ in ROWS)])
+    with pytest.raises(InputError, match="which column holds the labels"):
+        read(folder)
+
+
+def test_a_formatted_cell_far_away_costs_nothing(folder):
+    save(folder, lambda sheet: setattr(sheet["XFD1048576"], "number_format", "0.0"), Data=[HEADINGS, *ROWS])
+    assert read(folder) == EXPECTED

@@ -23,7 +23,7 @@ from torchcorn.data.opening import (
 from torchcorn.data.recognition import announce_left_out, recognise
 from torchcorn.data.samples import Samples, samples_for
 from torchcorn.errors import InputError
-from torchcorn.packing.folders import label_candidates
+from torchcorn.packing.label_files.label_search import label_candidates
 from torchcorn.packing.split import group_keys
 from torchcorn.recipe.files import load_recipe
 from torchcorn.recipe.settings import Data

@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from io import IOBase
 from itertools import groupby, islice
@@ -43,8 +43,7 @@ class Piece:
 class Photos:
     names: list[str]
     photos: list[Photo]
-    folders: list[Path]
-    sheet_for: Callable[[Path], Path | None]  # The label file that is named for a folder.
+    sheets: dict[Path, Path | None]  # The folders, each with the label file that is named for it.
     resize: Resize
 
     def pieces(self) -> Iterator[Piece]:
@@ -62,8 +61,8 @@ class Photos:
     def samples(self, group: str | None) -> list[str]:
         files = [photo for photo in self.photos if isinstance(photo, Path)]
         stated: dict[Path, str] = {}
-        for folder in self.folders:
-            stated |= samples_in_sheets([folder], self.sheet_for(folder))
+        for folder, sheet in self.sheets.items():
+            stated |= samples_in_sheets(folder, sheet)
         found = iter(samples_of(files, group, stated))
         pairs = zip(self.photos, self.names, strict=True)
         return [next(found) if isinstance(photo, Path) else name for photo, name in pairs]
@@ -123,12 +122,10 @@ def open_inputs(given: Input | Iterable[Input], info: RunInfo, overrides: list[s
         raise InputError("For photos, `predict` can set only data.group and data.labels. Other keys describe records.")
     if "labels" in data_keys(overrides) and not folders:
         raise InputError("A label file names the samples in a folder of photos. Give that folder.")
-
-    def sheet_for(folder: Path) -> Path | None:
-        sheet = later_settings(info, folder, overrides).labels
-        return Path(sheet) if sheet and ("labels" in data_keys(overrides) or Path(sheet).exists()) else None
-
-    inputs: list[Photos | Records] = [Photos(names, photos, folders, sheet_for, card.resize)] if photos else []
+    named = {folder: later_settings(info, folder, overrides).labels for folder in folders}
+    is_typed = "labels" in data_keys(overrides)
+    sheets = {folder: Path(x) if x and (is_typed or Path(x).exists()) else None for folder, x in named.items()}
+    inputs: list[Photos | Records] = [Photos(names, photos, sheets, card.resize)] if photos else []
     for group in find_groups(addresses) if addresses else ():
         settings = later_settings(info, group.source, overrides)
         dataset = open_for(card, group.complete(), None, settings, labelled=False).for_model(card.resize)

@@ -3,19 +3,15 @@
 import logging
 import os
 import re
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from torchcorn.errors import InputError, some_of
 from torchcorn.packing.classes import portable_name
 from torchcorn.packing.entries import Entry, Source, refuse_or_skip
-from torchcorn.packing.label_files.label_columns import (
-    LabelOptions,
-    sample_column,
-)
+from torchcorn.packing.label_files import label_search
+from torchcorn.packing.label_files.label_columns import LabelOptions, sample_column
 from torchcorn.packing.label_files.label_file import label_photos
-from torchcorn.packing.label_files.label_search import find_tables, folders_are_samples, label_candidates, sample_tables
 from torchcorn.packing.split_folders import find_split_folders
 from torchcorn.records.layouts.class_names import all_numbers, order_classes
 from torchcorn.records.layouts.manifest import read_manifest
@@ -30,8 +26,7 @@ _FOLD = re.compile(r"(fold|split|partition)[ _-]?\d+", re.I)
 def read_folder(root: Path, out: Path, options: LabelOptions, skip_bad: bool) -> Source:
     photos = named_photos(root)
     if not photos:
-        hint = " It holds CIFAR-10's Python version; give the binary version, or the name cifar10."
-        raise InputError(f"{root} holds no photos, IDX files or CIFAR-10 binary files.{hint * _holds_pickles(root)}")
+        raise InputError(f"{root} holds no photos, IDX files or files of CIFAR-10's binary version.")
     if out.resolve() == root.resolve():
         raise InputError(f"Records in {root} would hide its photos from `train`. Pack into another folder.")
     paths = [name.split("/")[:-1] for name in photos]
@@ -44,15 +39,15 @@ def read_folder(root: Path, out: Path, options: LabelOptions, skip_bad: bool) ->
     classes = {entry.class_name for entry in entries} - {""}
     mostly_loose = not splits and 2 * sum(not entry.class_name for entry in entries) > len(entries)
     has_classes = len(classes) > 1 and not mostly_loose and not options.file
-    tables, unreadable = find_tables(root, entries, splits, options.file)
+    tables, unreadable = label_search.find_tables(root, entries, splits, options.file)
     may_be_samples = not all_numbers(classes) and all(re.search(r"\d", name) for name in classes)
     if unreadable and not tables and (not has_classes or may_be_samples):
         raise InputError(f"{unreadable[0]}{' If it holds no labels, move it away.' * has_classes}")
 
-    if tables and (not has_classes or any(folders_are_samples(table, entries) for table in tables)):
+    if tables and (not has_classes or any(label_search.folders_are_samples(table, entries) for table in tables)):
         source = label_photos(tables, entries, options, skip_bad)
     else:
-        tables = sample_tables(tables, entries, options)
+        tables = label_search.sample_tables(tables, entries, options)
         _refuse_label_options(options, has_samples=bool(tables))
         entries = _in_class_folders(root, entries, mostly_loose, skip_bad)
         parents = [top for top in _subfolders(root) if portable_name(top.name) in splits and not depth] or [root]
@@ -74,8 +69,14 @@ def _refuse_label_options(options: LabelOptions, has_samples: bool) -> None:
 
 def _in_class_folders(root: Path, entries: list[Entry], mostly_loose: bool, skip_bad: bool) -> list[Entry]:
     kept, loose = [entry for entry in entries if entry.class_name], [entry for entry in entries if not entry.class_name]
+    if not kept and (files := label_search.label_candidates(root)):
+        problem = label_search.names_no_photo(min(files, key=lambda file: file.suffix == ".txt"), entries)
+        raise InputError(f"{root} has no class folders and no label file that names its photos. {problem}")
     if not kept:
-        raise InputError(_why_no_labels(root))
+        raise InputError(
+            f"{root} has photos, but no class folders and no label file. Sort them into one folder for each class, "
+            f"or pass a sheet of file names and labels as {option('labels', 'FILE')}."
+        )
     classes = sorted({entry.class_name for entry in kept})
     if len(classes) > 1 and all(map(_FOLD.fullmatch, classes)) and all(entry.name.count("/") > 1 for entry in kept):
         raise InputError(
@@ -89,16 +90,14 @@ def _in_class_folders(root: Path, entries: list[Entry], mostly_loose: bool, skip
     return kept
 
 
-def samples_in_sheets(folders: Iterable[Path], given: Path | None = None) -> dict[Path, str]:
-    """The samples that `given`, or else sheets in these folders, give their photos. A sheet need hold no labels."""
-    samples: dict[Path, str] = {}
-    for root in folders:
-        photos = named_photos(root)
-        tables, _ = find_tables(root, [Entry(name, path, "", "train") for name, path in photos.items()], {}, given)
-        for table in tables:
-            if (column := sample_column(table)) is not None:
-                rows = ((key, row.cell(column)) for row in table.rows for key in table.keys(row))
-                samples |= {photos[name]: cell for key, cell in rows for name in table.index.photos[key] if cell}
+def samples_in_sheets(root: Path, given: Path | None = None) -> dict[Path, str]:
+    """The samples that `given`, or else sheets in this folder, give its photos. A sheet need hold no labels."""
+    photos, samples = named_photos(root), {}
+    entries = [Entry(name, path, "", "train") for name, path in photos.items()]
+    for table in label_search.find_tables(root, entries, {}, given)[0]:
+        if (column := sample_column(table)) is not None:
+            rows = ((key, row.cell(column)) for row in table.rows for key in table.keys(row))
+            samples |= {photos[name]: cell for key, cell in rows for name in table.index.photos[key] if cell}
     return samples
 
 
@@ -121,17 +120,3 @@ def _is_ours(folder: Path, out: Path) -> bool:
     """Whether records are written to this folder, or were, as by a run within it."""
     packs = (read_manifest(file.parent) for file in folder.rglob("manifest.json"))
     return out.resolve().is_relative_to(folder.resolve()) or any(packs)
-
-
-def _holds_pickles(root: Path) -> bool:
-    return any((root / place / "data_batch_1").is_file() for place in (".", "cifar-10-batches-py"))
-
-
-def _why_no_labels(root: Path) -> str:
-    problem = f"{root} has photos, but no class folders and no label file that names them."
-    if tables := label_candidates(root):
-        return f"{problem} If {tables[0].name} is meant as one, {option('labels', tables[0])} shows what is wrong."
-    return (
-        f"{problem} Sort them into one folder for each class, "
-        f"or pass a sheet of file names and labels as {option('labels', 'FILE')}."
-    )

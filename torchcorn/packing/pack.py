@@ -98,10 +98,8 @@ def pack(
         raise InputError("--original splits as the original script does, so it takes no --validation or --group.")
     check_free(out, [MANIFEST_NAME, *_file_names("train", shards, gzip)])
 
-    column, lot_column = (None if given is None else str(given) for given in (label_column, group_column))
-    found = read_source(
-        source, out, LabelOptions(Path(labels) if labels else None, column, decimal, lot_column), skip_bad
-    )
+    lot_column = None if group_column is None else str(group_column)
+    found = read_source(source, out, LabelOptions(labels or None, label_column, decimal, lot_column), skip_bad)
     if resize is None:
         shape = _shape(size, channels, found.shape or PHOTO_SHAPE)
         resize = Resize(*shape, fit, filter, upright=not original)
@@ -116,7 +114,8 @@ def pack(
         spool = folder.parent / "spool"
         images = write_spool(spool, found.entries, resize, encoding, skip_bad, earlier_split)
         found = _without_unreadable(found, images, keep_classes=classes is not None)
-        origins, basis = (None, None) if found.shape else find_origins(found, group)
+        may_ask = bool(test or validation) and not original
+        origins, basis = (None, None) if found.shape else find_origins(found, group, may_ask)
         if original:
             members = original_splits(found, Path(source), test)
         else:

@@ -5,9 +5,10 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 
-from torchcorn.errors import InputError
+from torchcorn.errors import InputError, some_of
 from torchcorn.packing.classes import looks_measured, portable_name
 from torchcorn.packing.entries import Source
 from torchcorn.packing.split import MANY_CLASSES, group_keys
@@ -20,30 +21,42 @@ log = logging.getLogger(__name__)
 # What follows the sample in a10_3, a10-shot3, `a10 (3)`, a10_top and a10b.
 _SHOT = re.compile(r"(?:[ _.-](?:\(\d+\)|[a-z]*\d+)|\(\d+\)|(?<=\d)(?:[ _-][^\W\d_]+|[a-z]))\Z", re.I)
 _VIEW = "(?:top|bottom|side|front|back|left|right)"
-# A view elsewhere in the path, as in a10_top_2, top_a10 and a10/top/2.
-_VIEWS = (
-    (re.compile(rf"(?<=\d)[ _-]{_VIEW}[ _-]?\d+\Z", re.I), "_1"),
+_SHOT_WORD = rf"(?:(?:rep|replicate|shot|take|view)[ _-]?\d+|{_VIEW}(?:[ _-]?\d{{1,4}})?)"
+_DATE = r"20\d\d-?[01]\d-?[0-3]\d"
+# Shots that are marked elsewhere in the path, as in a10_top_2, a10_rep2_20260301, top_a10 and a10/top/2.
+_OTHER_SHOTS = (
+    (re.compile(rf"(?<=\d)[ _-]{_VIEW}[ _-]?\d+\Z|[ _-]{_SHOT_WORD}[ _-]{_DATE}[ _T\d.-]*\Z", re.I), "_1"),
     (re.compile(rf"(?<![^/]){_VIEW}[ _-]([^\W\d_]+\d+)([ _-]\d+)?\Z", re.I), r"\1_1"),
     (re.compile(rf"(?<=\d)/{_VIEW}/", re.I), "/"),
 )
+# What Roboflow adds to each of its altered copies of a photo, and file managers to theirs.
+_COPY = re.compile(r"(_(jpe?g|png|bmp|webp|tiff?|heic))*\.rf\.\w+\Z|( -)? copy( \(?\d+\)?)?\Z", re.I)
 # A word for any photo or sample, then a running number or the time: IMG_0001, PXL_20240131_101500, sample 7.
 _NO_SAMPLE = re.compile(
     r"_?(img|image|mvimg|mg|dsc[fn]?|pxl|dji|photo|foto|pic|picture|frame|scan|sample)?[ _-]*"
     r"(\(?\d+\)?|20\d{6}[_-](\d{6,9}|wa\d+))?",
     re.I,
 )
+# A start of a name that may be a sample's: it ends as P1 does, or holds a number and no year.
+_ID = re.compile(r"[^\W\d_]\d+\Z|\A(?!.*(?<!\d)20[0-3]\d).*\d")
+_MOST_WORDS = 4
 _ENOUGH_SERIES = 8
 _LONG_SERIES = 30
 _BASES = {"names": "their names", "folders": "their folders", "sheet": "the label file", "group": "the group given"}
 
 
-def find_origins(source: Source, group: str | None) -> tuple[Origins, Basis | None]:
-    """Each photo's sample and lot, and what told them. A group that the user gave is the lot, and has the last word."""
+def find_origins(source: Source, group: str | None, may_ask: bool = False) -> tuple[Origins, Basis | None]:
+    """Each photo's sample and lot, and what told them. A group that the user gave is the lot, and has the last word.
+
+    Names that only hint at samples are a question with `may_ask`. Otherwise their photos are kept together.
+    """
     entries = source.entries
     stated = group_keys([entry.name for entry in entries], group) if group else [entry.lot for entry in entries]
     if stated == [_last(entry.name) for entry in entries]:  # photo by photo, though each folder may have its 1.jpg
         stated = [entry.name for entry in entries]
     keys, basis = _sample_keys(source)
+    if not any(stated) and basis != "sheet":
+        keys, basis = _hinted_keys(source, keys, may_ask) or (keys, basis)
     lots = [lot or key or entry.name for lot, key, entry in zip(stated, keys, entries, strict=True)]
     # Photos with different labels are not averaged as one sample, though their lot keeps them together.
     parts = [(key or lot, lot, entry.class_name) for key, lot, entry in zip(keys, lots, entries, strict=True)]
@@ -95,8 +108,8 @@ def samples_of(
     paths = [portable_name(Path(os.path.abspath(photo)).as_posix()) for photo in photos]  # noqa: PTH100 - drops `..`
     start = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 - cut back to a whole folder
     names = [path[start:] for path in paths]
-    stems = list(map(less_view, names))
-    series, folders = less_shot(stems), [stem.rpartition("/")[0] for stem in stems]
+    stems, dates = list(map(less_view, names)), list(map(_date_in, names))
+    series, folders = _by_date(less_shot(stems), dates, dates), [stem.rpartition("/")[0] for stem in stems]
     if len(set(series)) == 1 and not re.search(r"\d", series[0]):  # heap_1 and heap_2 are two heaps
         series = [""] * len(names)
     keys = folders if _folders_say_more(folders, series) else series
@@ -108,7 +121,10 @@ def samples_of(
         lots_of_key = Counter(key for key, _ in set(zip(keys, lots, strict=True)))
         return [key if key and lots_of_key[key] == 1 else lot for key, lot in zip(keys, lots, strict=True)]
     if names and not any(keys):
-        log.info("Neither names nor folders say which sample each photo shows, so each was taken as its own sample.")
+        log.info(
+            "Neither names nor folders say which sample each photo shows, so each was taken as its own sample. "
+            "To join shots, put a sheet with the columns Photo and Sample beside them."
+        )
     return [key or name for key, name in zip(keys, names, strict=True)]
 
 
@@ -117,9 +133,9 @@ def less_suffix(name: str) -> str:
 
 
 def less_view(name: str) -> str:
-    """The path without its suffix, and with any view turned into a plain shot."""
-    stem = less_suffix(name)
-    for pattern, shot in _VIEWS:
+    """The path without its suffix, and with any view or replicate turned into a plain shot."""
+    stem = _COPY.sub("", less_suffix(name))
+    for pattern, shot in _OTHER_SHOTS:
         stem = pattern.sub(shot, stem)
     return stem
 
@@ -150,13 +166,68 @@ def _sample_keys(source: Source) -> tuple[list[str], Basis | None]:
         names = inner if len(set(inner)) == len(inner) else names  # else each split numbers its own samples
     views_are_classes = any(re.fullmatch(_VIEW, name, re.I) for name in source.classes)
     stems = list(map(less_suffix if views_are_classes else less_view, names))
-    series = _that_are_samples(less_shot(stems), source)
+    labels = [entry.class_name for entry in source.entries]
+    series = _that_are_samples(_by_date(less_shot(stems), list(map(_date_in, names)), labels), source)
     folders = _that_are_samples([stem.rpartition("/")[0] for stem in stems], source)
     if _folders_say_more(folders, series):
         return folders, "folders"
     # Even with one shot of each, the samples' own names tell a later score which of them were trained on.
     are_named = repeats or any(entry.sample not in ("", entry.name) for entry in source.entries)
+    originals = [_COPY.sub("", less_suffix(name)) for name in names]
+    copies = Counter(originals)
+    series = [key or own * (copies[own] > 1) for key, own in zip(series, originals, strict=True)]
     return (series, "names") if any(series) else (stated, "sheet" if are_named else None)
+
+
+def _hinted_keys(source: Source, keys: list[str], may_ask: bool) -> tuple[list[str], Basis] | None:
+    """Larger samples than `keys`, if names begin alike under one label, or photos in a row share a measured value."""
+    names, labels = [entry.name for entry in source.entries], [entry.class_name for entry in source.entries]
+    values_tell = _has_fractions(source) and len(source.classes) > MANY_CLASSES
+    if 2 * sum(map(bool, keys)) >= len(keys) and not values_tell:
+        return None
+
+    def count(keys: list[str]) -> int:
+        return len({(key or name, label) for key, name, label in zip(keys, names, labels, strict=True)})
+
+    for words in range(1, _MOST_WORDS + 1):
+        pattern = "^[^ _.-]+" if words == 1 else f"^(?:[ _.-]*[^ _.-]+){{1,{words}}}"
+        starts = [match[0] if (match := re.match(pattern, _last(name))) else "" for name in names]
+        pairs = zip(names, starts, strict=True)
+        paths = [name.removesuffix(_last(name)) + start if _ID.search(start) else "" for name, start in pairs]
+        found = _that_are_samples(paths, source)
+        if 1.5 * count(found) > count(keys):
+            continue
+        if may_ask:
+            largest = Counter(filter(None, found)).most_common(1)[0][0]
+            shots = [name for name, key in zip(names, found, strict=True) if key == largest]
+            raise InputError(
+                f"Do {some_of(shots, 3)} show one sample? They begin alike and have one label, as do others. "
+                f"If so, pass {option('group', pattern)}, or the score would flatter the model. "
+                f"If every photo shows another sample, pass {option('group', '.+')}."
+            )
+        return [key or own for key, own in zip(found, keys, strict=True)], "names"
+    # One measurement was made of one sample, whatever the camera called its shots.
+    repeats = sum(one == other for (_, one), (_, other) in pairwise(sorted(zip(names, labels, strict=True))))
+    if not any(keys) and 3 * repeats >= len(labels) and any(found := _that_are_samples(labels, source)):
+        log.info("Photos in a row have the same value, so each value is one sample. A Sample column overrules that.")
+        return found, "sheet"
+    return None
+
+
+def _by_date(keys: list[str], dates: list[str], facts: list[str]) -> list[str]:
+    """A name that comes back with other `facts`, as a sample does while it dries, is a sample for each date."""
+    kinds = Counter(key for key, _ in set(zip(keys, facts, strict=True)))
+    pairs = zip(keys, dates, strict=True)
+    return [f"{key}_{date}" if key and date and date not in key and kinds[key] > 1 else key for key, date in pairs]
+
+
+def _date_in(name: str) -> str:
+    return match[1] if (match := re.search(rf"{_SHOT_WORD}[ _-]({_DATE})", _last(name), re.I)) else ""
+
+
+def _has_fractions(source: Source) -> bool:
+    values = list(map(class_value, source.classes))
+    return len(values) >= _ENOUGH_SERIES and None not in values and any(value and value % 1 for value in values)
 
 
 def _that_are_samples(keys: list[str], source: Source) -> list[str]:
@@ -166,7 +237,7 @@ def _that_are_samples(keys: list[str], source: Source) -> list[str]:
         labels[key].append(entry.class_name)
     class_sizes = Counter(entry.class_name for entry in source.entries)
     measured = len(class_sizes) >= _ENOUGH_SERIES and looks_measured(source.classes)
-    fractions = measured and any((class_value(name) or 0) % 1 for name in source.classes)
+    fractions = _has_fractions(source)
 
     def is_sample(name: str, label: str, shots: int) -> bool:
         if shots < 0.8 * class_sizes[label]:

@@ -8,7 +8,7 @@ _SPLIT_WORDS = {**SPLIT_SPELLINGS, "dev": "validation", **dict.fromkeys(("eval",
 _SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(_SPLIT_WORDS)})(?:data)?(?:set|images|imgs)?s?(?![a-z])")
 
 
-def split_of_folder(folder: str) -> str | None:
+def split_called(folder: str) -> str | None:
     """The split that a name speaks of, as test, training_set, seg_train, TestData and val2017 do."""
     words = {_SPLIT_WORDS[word] for word in _SPLIT_WORD.findall(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", folder).lower())}
     return words.pop() if len(words) == 1 else None
@@ -18,7 +18,7 @@ def find_split_folders(paths: list[list[str]]) -> tuple[int, dict[str, str]]:
     """How deep the split folders lie, above the classes or inside each, and the split that each holds."""
 
     def among(names: set[str]) -> tuple[dict[str, str], bool]:
-        splits = {name: split for name in names if (split := split_of_folder(name))}
+        splits = {name: split for name in names if (split := split_called(name))}
         return splits, "train" in splits.values() and len(set(splits.values())) > 1
 
     tops, parents = {path[0] for path in paths if path}, {path[0] for path in paths if len(path) > 1}

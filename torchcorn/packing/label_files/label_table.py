@@ -1,21 +1,19 @@
-"""A label file as tables: their headings, and the photos that each row stands for."""
+"""A label file as tables. Of all ways to read it, the one in which a column names the most photos is taken."""
 
 import csv
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 from torchcorn.errors import InputError, some_of
-from torchcorn.packing.label_files.photo_index import PhotoIndex, has_photo_suffix, photo_indexes
+from torchcorn.packing.label_files.photo_index import PHOTO_SUFFIX, PhotoIndex, photo_indexes
 from torchcorn.packing.label_files.sheets import WORKBOOK_SUFFIXES, Row, delimited_rows, read_text, read_workbook
 
-DELIMITERS = ("\t", ";", ",", "|", " ")
-
-_ROWS_TO_SNIFF = (200, 20_000)
 _MAX_WORDS_IN_NAME = 30
 _NAME_HEADING = re.compile(r"file|image|img|photo|foto|picture|path|bild|datei|sample", re.I)
 _NUMERIC = re.compile(r"[-+]?[\d.,]*\d\s*%?")
@@ -25,34 +23,27 @@ _NUMERIC = re.compile(r"[-+]?[\d.,]*\d\s*%?")
 class Table:
     path: Path
     sheet: str  # the title, in a workbook
-    delimiter: str | None  # in a text file
-    header: Row | None
+    delimiter: str  # in a text file
+    header: Row  # line 0 and no cells, if there is none
+    units: Row  # likewise
     name_columns: list[int]  # several where a row lists the shots of a sample
     rows: list[Row]  # those that name photos
+    names: dict[int, list[str]]  # in each of those, by line
     strays: list[Row]  # those that name something else
     index: PhotoIndex
-    score: int  # how well the names fit
+    fit: tuple[int, int]  # the distinct names, where words count twice; and the photos that they stand for
     rival: int | None  # a column that fits as well, and names other photos
 
     def place(self, line: int | None = None) -> str:
         file = f"{self.path}, sheet {self.sheet}" if self.sheet else str(self.path)
         return f"{file}, {'row' if self.sheet else 'line'} {line}" if line else file
 
-    def heading(self, column: int) -> str:
-        return self.header.cell(column) if self.header else ""
-
-    def names(self, row: Row) -> list[str]:
-        return [name for column in self.name_columns for name in self.index.names_in(row.cell(column))]
-
     def keys(self, row: Row) -> list[str]:
         """The photos, series or folders that a row names."""
         keys = []
-        for name in self.names(row):
+        for name in self.names[row.line]:
             if len(found := self.index.find(name)) > 1:
-                more = " and its suffix" * self.index.names_photos
-                raise InputError(
-                    f"{self.place(row.line)}: {name} could be {some_of(found)}. Write its folder{more} too."
-                )
+                raise InputError(f"{self.place(row.line)}: {name} could be {some_of(found)}. Write one of these.")
             keys += found
         return keys
 
@@ -63,100 +54,82 @@ def read_tables(path: Path, photos: Sequence[str]) -> list[Table]:
         raise InputError(f"The label file {path} does not exist.")
     if path.suffix.lower() in (".xls", ".ods"):
         raise InputError(f"{path} is in a format that cannot be read. Save it as .xlsx, or as CSV UTF-8.")
-    is_workbook = path.suffix.lower() in WORKBOOK_SUFFIXES
-    sheets, text = (read_workbook(path), "") if is_workbook else ({}, read_text(path))
+    sheets, text = (read_workbook(path), "") if path.suffix.lower() in WORKBOOK_SUFFIXES else ({}, read_text(path))
     best: dict[str, Table] = {}
     for index in photo_indexes(photos):
-        if delimiter := _find_delimiter(text, index):
-            try:
-                sheets = {"": list(_rows(text, delimiter, index))}
-            except csv.Error as error:
-                raise InputError(f"{path} is not CSV ({error}). Look for a quote that is never closed.") from error
-        for title, rows in sheets.items() if delimiter or is_workbook else ():
+        for title, delimiter, rows in _readings(sheets, text, index):
             table = _table(path, title, delimiter, rows, index)
-            if table and (title not in best or table.score > best[title].score):
+            if table and (title not in best or table.fit > best[title].fit):
                 best[title] = table
-        if best and all(title in best and best[title].score > 1.5 * len(rows) for title, rows in sheets.items()):
-            break
+            if table and len(sheets) < 2 and table.fit[0] == 2 * len(photos):  # nothing can fit better
+                return [table]
     if not best and ("\0" in text or ("\ufffd" in text and path.suffix.lower() != ".txt")):
         raise InputError(f"{path} is not UTF-8 text. Save it as CSV UTF-8, or as .xlsx.")
     return list(best.values())
 
 
-def _find_delimiter(text: str, index: PhotoIndex) -> str | None:
-    """The delimiter that sets the most names apart from something else, or None if none does."""
-
-    def score(delimiter: str, limit: int) -> tuple[int, int]:
-        try:
-            rows = [row for row in islice(_rows(text, delimiter, index), limit) if sum(map(bool, row.cells)) > 1]
-        except csv.Error:
-            return 0, 0
-        names = [[cell for cell in row.cells if index.names_in(cell)] for row in rows]
-        # Bare digits count for less: the 8 of 11,8 would pass for the photo 8.jpg.
-        return sum(not all(map(str.isdigit, cells)) for cells in names), sum(map(bool, names))
-
-    for limit in _ROWS_TO_SNIFF:
-        scores = [score(delimiter, limit) for delimiter in DELIMITERS]
-        if any(max(scores)):
-            return DELIMITERS[scores.index(max(scores))]
-    return None
-
-
-def _rows(text: str, delimiter: str, index: PhotoIndex) -> Iterator[Row]:
-    if delimiter != " ":
-        return delimited_rows(text, delimiter)
-    lines = enumerate(map(str.strip, text.split("\n")), 1)
-    return (Row(number, _name_and_label(line, index)) for number, line in lines if line)
+def _readings(sheets: dict[str, list[Row]], text: str, index: PhotoIndex) -> Iterator[tuple[str, str, list[Row]]]:
+    """Each sheet; or the text as cut by each delimiter that is common in it."""
+    yield from ((title, "", rows) for title, rows in sheets.items())
+    lines = [(number, line) for number, line in enumerate(map(str.strip, text.split("\n")), 1) if line]
+    for delimiter in (mark for mark in "\t;,| " if 4 * text.count(mark) > len(lines)):
+        if delimiter == " ":
+            yield "", " ", [Row(number, _name_and_label(line, index)) for number, line in lines]
+            continue
+        with suppress(csv.Error):  # a cell of over 128 kB, which another delimiter may cut up
+            yield "", delimiter, list(delimited_rows(text, delimiter))
 
 
 def _name_and_label(line: str, index: PhotoIndex) -> list[str]:
     """Both the name and the label may hold spaces, so the longest start of the line that is a photo is the name."""
     for gap in reversed(list(islice(re.finditer(r"\s+|$", line), _MAX_WORDS_IN_NAME))):
         name, rest = line[: gap.start()].strip('"'), line[gap.end() :]
-        if has_photo_suffix(name) or index.find(name):
+        if PHOTO_SUFFIX.search(name) or index.find(name):
             words = rest.split()
             return [name, *words] if all(map(_NUMERIC.fullmatch, words)) else [name, rest.strip('"')]
     return line.split()
 
 
-def _table(path: Path, sheet: str, delimiter: str | None, rows: list[Row], index: PhotoIndex) -> Table | None:
+def _table(path: Path, sheet: str, delimiter: str, rows: list[Row], index: PhotoIndex) -> Table | None:
     """Finds the column that names the most photos. Row numbers and labels can pass for names such as 1.jpg."""
-    named: dict[int, dict[int, str]] = defaultdict(dict)  # by column and line
-    plain = set()
+    named: dict[int, dict[int, list[str]]] = defaultdict(dict)  # by column and line
+    words: dict[int, str] = {}  # the first word of what stands above each column's names
     for row in rows:
         for column, cell in enumerate(row.cells):
-            if names := index.names_in(cell):
-                named[column][row.line] = index.find(names[0])[0]
-                if not _NUMERIC.fullmatch(cell):
-                    plain.add(column)
+            if names := index.names_in(cell, words.get(column, "")):
+                named[column][row.line] = names
+            elif column not in named and (word := re.match(r"[^\W\d_]+", cell)):
+                words[column] = word[0]
     if not named:
         return None
     first = min(min(lines) for lines in named.values())
     above = [row for row in rows if row.line < first][-2:]  # headings, and perhaps units
-    keys = {column: set(lines.values()) for column, lines in named.items()}
-    ranks = {
-        column: (
-            column in plain and 2 * len(lines) >= max(map(len, named.values())),
-            any(_NAME_HEADING.search(row.cell(column)) for row in above),
-            len(keys[column]),
-        )
-        for column, lines in sorted(named.items())
-    }
-    main = max(ranks, key=ranks.__getitem__)
-    columns = [main, *(i for i in sorted(plain) if index.names_photos and keys[i].isdisjoint(keys[main]))]
-    rivals = [i for i in ranks if i not in columns and ranks[i] == ranks[main] and named[i] != named[main]]
+    keys = {i: {line: index.find(names[0])[0] for line, names in named[i].items()} for i in sorted(named)}
+    distinct = {i: set(keys[i].values()) for i in keys}
+    worded = [i for i in keys if not all(_NUMERIC.fullmatch(names[0]) for names in named[i].values())]
 
-    lines = {line for column in columns for line in named[column]}
-    start = next(place for place, row in enumerate(rows) if row.line in lines or has_photo_suffix(row.cell(main)))
+    def rank(column: int) -> tuple[bool, bool, int]:
+        is_full = 2 * len(named[column]) >= max(map(len, named.values()))
+        is_headed = any(_NAME_HEADING.search(row.cell(column)) for row in above)
+        return column in worded and is_full, is_headed, len(distinct[column])
+
+    main = max(keys, key=rank)
+    columns = [main, *(i for i in worded if index.names_photos and distinct[i].isdisjoint(distinct[main]))]
+    rival = next((i for i in keys if i not in columns and rank(i) == rank(main) and keys[i] != keys[main]), None)
+    listed = {row.line: [name for i in columns for name in named[i].get(row.line, ())] for row in rows}
+    start = next(at for at, row in enumerate(rows) if listed[row.line] or PHOTO_SUFFIX.search(row.cell(main)))
     header = _header(rows[:start], main)
-    others = [row for row in rows[start:] if not header or row.cells != header.cells]
-    strays = [row for row in others if row.cell(main) and row.line not in named[main]]
-    score = len(keys[main]) * (1 + (main in plain))
-    body = [row for row in rows if row.line in lines]
-    return Table(path, sheet, delimiter, header, columns, body, strays, index, score, min(rivals, default=None))
+    units = rows[start - 1] if header.line and rows[start - 1].line > header.line else Row(0, [])
+    body = [row for row in rows if listed[row.line]]
+    if all(len(row.cells) < 2 for row in (header, *body)):  # a list of names, or text cut by the wrong delimiter
+        return None
+    others = (row for row in rows[start:] if row.line not in named[main] and row.cells != header.cells)
+    strays = [row for row in others if row.cell(main)]
+    fit = len(distinct[main]) * (1 + (main in worded)), sum(len(index.photos[key]) for key in distinct[main])
+    return Table(path, sheet, delimiter, header, units, columns, body, listed, strays, index, fit, rival)
 
 
-def _header(rows: list[Row], name_column: int) -> Row | None:
+def _header(rows: list[Row], name_column: int) -> Row:
     """Of the rows above the data, the one most like headings; the others are titles, notes or units."""
 
     def words(row: Row) -> int:
@@ -165,5 +138,5 @@ def _header(rows: list[Row], name_column: int) -> Row | None:
     def rank(row: Row) -> tuple[bool, int, int]:
         return bool(_NAME_HEADING.search(row.cell(name_column))), words(row), row.line
 
-    header = max((row for row in rows if words(row) > bool(row.cell(name_column))), key=rank, default=None)
-    return header and Row(header.line, [" ".join(unicodedata.normalize("NFKC", cell).split()) for cell in header.cells])
+    header = max((row for row in rows if words(row) > bool(row.cell(name_column))), key=rank, default=Row(0, []))
+    return Row(header.line, [" ".join(unicodedata.normalize("NFKC", cell).split()) for cell in header.cells])

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from torchcorn.errors import InputError
 from torchcorn.packing.classes import portable_name
 from torchcorn.packing.label_files.label_table import Table
-from torchcorn.packing.label_files.sheets import UNCALCULATED, StoredNumber
+from torchcorn.packing.label_files.sheets import StoredNumber
 from torchcorn.spelling import option
 
 DecimalMark = Literal["point", "comma"]
@@ -28,16 +28,9 @@ class _Quantity(NamedTuple):
     unit: str
 
 
-def class_names(table: Table, column: int, decimal: DecimalMark | None) -> tuple[dict[int, str], dict[int, str]]:
-    """By line number: the class names, and what is wrong with each of the other lines."""
+def class_names(table: Table, column: int, decimal: DecimalMark | None) -> dict[int, str]:
+    """By line number. Lines with no label, or with a slip among numbers, are left out."""
     cells = {row.line: row.cell(column) for row in table.rows}
-    for line, cell in cells.items():
-        if "\ufffd" in cell:
-            raise InputError(f"{table.place(line)}: {cell} is not UTF-8 text. Save the file as CSV UTF-8.")
-        if cell == UNCALCULATED:
-            raise InputError(
-                f"{table.place(line)}: a formula was saved with no value. Open the file in Excel, and save it."
-            )
     numbers = {line: quantity for line, cell in cells.items() if (quantity := _quantity(cell))}
     words = {line: cell for line, cell in cells.items() if line not in numbers and not _MISSING.fullmatch(cell)}
     unexplained = [cell for cell in words.values() if not _MISSING_AMONG_NUMBERS.fullmatch(cell)]
@@ -45,12 +38,8 @@ def class_names(table: Table, column: int, decimal: DecimalMark | None) -> tuple
     # Grades 1, 2 and "reject" are classes. A stray "11.8?" or "wet" among measurements is a slip.
     slips = len(unexplained) < len(numbers) and (measured or all(re.search(r"\d", cell) for cell in unexplained))
     if numbers and (slips or not unexplained):
-        names, complaint = _number_names(table, numbers, decimal), "is not a number"
-    else:
-        kept = (line for line in cells if line in numbers or line in words)
-        names, complaint = {line: " ".join(portable_name(cells[line]).split()) for line in kept}, "is not a label"
-    faults = {line: f"{cell} {complaint}" if cell else "no label" for line, cell in cells.items() if line not in names}
-    return names, faults
+        return _number_names(table, numbers, decimal)
+    return {line: " ".join(portable_name(cells[line]).split()) for line in (*numbers, *words)}
 
 
 def _quantity(cell: str) -> _Quantity | None:
@@ -62,15 +51,10 @@ def _quantity(cell: str) -> _Quantity | None:
 
 
 def _number_names(table: Table, numbers: dict[int, _Quantity], decimal: DecimalMark | None) -> dict[int, str]:
-    units: dict[str, int] = {}
-    for line, number in numbers.items():
-        if number.unit:
-            units.setdefault(number.unit, line)
-    if len(units) > 1:
-        (unit, line), (other_unit, other_line) = list(units.items())[:2]
-        raise InputError(
-            f"{table.place()}, lines {line} and {other_line}: {unit} and {other_unit} are mixed. Use one unit."
-        )
+    lines = {number.unit: line for line, number in reversed(numbers.items()) if number.unit}
+    if len(lines) > 1:
+        one, other = sorted(lines, key=lines.__getitem__)[:2]
+        raise InputError(f"{table.place()}, lines {lines[one]} and {lines[other]}: {one} and {other} are mixed.")
     mark = {"point": ".", "comma": ","}[decimal] if decimal else _column_mark(numbers, table.delimiter)
     values = {}
     for line, number in numbers.items():
@@ -83,7 +67,7 @@ def _number_names(table: Table, numbers: dict[int, _Quantity], decimal: DecimalM
         used = mark if own_mark is None else own_mark
         digits = "".join("." if sign == used else sign for sign in number.digits if sign.isdigit() or sign == used)
         values[line] = Decimal(number.sign + digits + number.exponent)
-    if "%" in units:
+    if "%" in lines:
         smallest = min(abs(values[line]) for line, number in numbers.items() if number.unit)
         for line, number in numbers.items():
             if not number.unit and 0 < values[line] < 1 < smallest:
@@ -103,7 +87,7 @@ def _own_mark(digits: str) -> str | None:
     return marks[-1] if marks.count(marks[-1]) == 1 else {".": ",", ",": "."}[marks[-1]]
 
 
-def _column_mark(numbers: dict[int, _Quantity], delimiter: str | None) -> str | None:
+def _column_mark(numbers: dict[int, _Quantity], delimiter: str) -> str | None:
     """The decimal mark for unclear numbers, where the rest of the column settles it."""
     spellings = {number.digits for number in numbers.values()}
     shown = {mark for digits in spellings if (mark := _own_mark(digits))}

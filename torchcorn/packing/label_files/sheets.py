@@ -13,13 +13,10 @@ from torchcorn.errors import InputError
 MAX_TEXT_BYTES = 2**28
 MAX_WORKBOOK_BYTES = 2**26  # inflated; about a million cells
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
-UNCALCULATED = "#FORMULA?"
 
 
 class StoredNumber(str):
     """A cell that a workbook holds as a number, so that the point in 1.234 is surely decimal."""
-
-    __slots__ = ()
 
 
 class Row(NamedTuple):
@@ -54,15 +51,11 @@ def read_workbook(path: Path) -> dict[str, list[Row]]:
     try:
         with zipfile.ZipFile(data) as archive, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about parts that openpyxl would lose on saving
-            if (
-                sum(part.file_size for part in archive.infolist() if part.filename.endswith(".xml"))
-                > MAX_WORKBOOK_BYTES
-            ):
+            size = sum(part.file_size for part in archive.infolist() if part.filename.endswith(".xml"))
+            if size > MAX_WORKBOOK_BYTES:
                 raise ValueError(f"it is over the limit of {MAX_WORKBOOK_BYTES // 2**20} MiB, inflated")
-            # One reading has the saved values, and the other the formulas and merged cells.
-            values, layout = load_workbook(data, read_only=True, data_only=True), load_workbook(data)
-            visible = [sheet for sheet in layout.worksheets if sheet.sheet_state == "visible"]
-            return {sheet.title: _sheet_rows(values[sheet.title], sheet) for sheet in visible}
+            sheets = load_workbook(data, data_only=True).worksheets
+            return {sheet.title: _sheet_rows(sheet) for sheet in sheets if sheet.sheet_state == "visible"}
     except MemoryError:
         raise
     except Exception as error:  # on damaged files, openpyxl raises errors of almost every type
@@ -71,28 +64,22 @@ def read_workbook(path: Path) -> dict[str, list[Row]]:
         ) from error
 
 
-def _sheet_rows(values: Any, layout: Any) -> list[Row]:
-    values.reset_dimensions()  # some programs store a wrong size
+def _sheet_rows(sheet: Any) -> list[Row]:
     rows: dict[int, dict[int, str]] = {}
-    for cell in (cell for row in values.iter_rows() for cell in row if hasattr(cell, "row")):
-        if cell.value is not None:
-            rows.setdefault(cell.row, {})[cell.column] = _cell_text(cell)
-        elif cell.data_type == "n" and layout.cell(cell.row, cell.column).data_type == "f":
-            rows.setdefault(cell.row, {})[cell.column] = UNCALCULATED
-    for merged in layout.merged_cells.ranges:  # a sample or its value, written once beside the rows of its shots
-        if text := rows.get(merged.min_row, {}).get(merged.min_col):
+    # iter_rows would make every cell up to the farthest one that was ever formatted, which can be billions.
+    for (line, column), cell in sorted(sheet._cells.items()):
+        if text := _cell_text(cell):
+            rows.setdefault(line, {})[column] = text
+    for merged in sheet.merged_cells.ranges:  # a sample or its value, written once beside the rows of its shots
+        if text := rows.get(merged.min_row, {}).get(merged.min_col, ""):
             for line in filter(rows.__contains__, range(merged.min_row, merged.max_row + 1)):
                 rows[line][merged.min_col] = text
-    return [
-        Row(line, [cells.get(column, "") for column in range(1, max(cells) + 1)])
-        for line, cells in rows.items()
-        if any(cells.values())
-    ]
+    return [Row(line, [cells.get(i + 1, "") for i in range(max(cells))]) for line, cells in rows.items()]
 
 
 def _cell_text(cell: Any) -> str:
-    if cell.data_type != "n":
-        return str(cell.value).strip()
+    if cell.value is None or cell.data_type != "n":
+        return "" if cell.value is None else str(cell.value).strip()
     # 0.0% shows a hundred times the value. In 0.0"%" and 0.0\% the sign is only text.
     is_percent = "%" in "".join(cell.number_format.split('"')[::2]).replace("\\%", "")
     return StoredNumber(f"{cell.value * 100:.15g}%" if is_percent else f"{cell.value:.15g}")
