@@ -106,6 +106,9 @@ def test_another_order_is_found_only_where_it_fits_far_better():
     for guesses in (sound, np.zeros(1000), random.integers(50, size=1000), np.where(labels == 1, 0, labels)):
         assert better_order(guesses, labels, 50) is None
     assert better_order(random.permutation(50), np.arange(50), 50) is None
+    two_of_three = np.repeat([0, 1], 10)  # The data lacks a class, so only its second one has another number.
+    assert better_order(2 * two_of_three, two_of_three, 3).tolist() == [0, 2, 1]
+    assert better_order(np.full(20, 2), two_of_three, 3) is None
 
     labels = np.repeat([0, 1, 2], 5)
     with pytest.raises(torchcorn.InputError, match=r"data.classes=\[b, c, a\]"):

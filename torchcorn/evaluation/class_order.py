@@ -30,11 +30,11 @@ def better_order(guesses: np.ndarray, labels: np.ndarray, count: int) -> np.ndar
             order[label], is_free[output] = output, False
     order[order < 0] = np.flatnonzero(is_free)
     moved = order[labels] != labels
-    fits = moved & (guesses == order[labels])
-    fitted_classes = len(np.unique(labels[fits]))
+    is_right = guesses == order[labels]
+    fits = moved & is_right
     is_clear = fits.sum() >= max(_LEAST_FIT * moved.sum(), _LEAST_GAIN * (moved & (guesses == labels)).sum())
-    # A model that gives one answer to everything fits any one class.
-    return order if is_clear and fitted_classes > 1 and fits.sum() - fitted_classes >= _LEAST_EVIDENCE else None
+    tells_apart = len(np.unique(labels[is_right])) > 1  # A model with one answer for everything fits any one class.
+    return order if is_clear and tells_apart and fits.sum() - len(np.unique(labels[fits])) >= _LEAST_EVIDENCE else None
 
 
 def refuse_other_order(

@@ -6,7 +6,6 @@ Mahalanobis distance from the training images is well past that of held-out trai
 """
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -29,18 +28,10 @@ _BLANK_SHARE = 0.25  # Of the least contrast in training.
 _SPARE_VALUES = 0.2  # Of the training range.
 
 
-@dataclass(frozen=True)
-class _Measures:
-    contrast: np.ndarray
-    light: np.ndarray
-    look: np.ndarray
-
-
 def learn_familiar(train: Samples, augment: Augment, is_regression: bool) -> Familiar:
     """A model that was trained under random gains knows that much more light."""
     samples = train.spread(_MOST_IMAGES)
-    parts = [_measure(pixels) for pixels in samples.pixel_batches()]
-    contrast, light, look = (np.concatenate([getattr(part, key) for part in parts]) for key in vars(parts[0]))
+    contrast, light, look = map(np.concatenate, zip(*map(_measure, samples.pixel_batches()), strict=True))
     folds = np.unique(samples.lots, return_inverse=True)[1] % _FOLDS
     held_out = [
         _distances(look[folds == fold], *_fit(look[folds != fold])) for fold in np.unique(folds) if folds.max() > 0
@@ -65,11 +56,11 @@ def learn_familiar(train: Samples, augment: Augment, is_regression: bool) -> Fam
 
 def unfamiliar_reasons(familiar: Familiar, pixels: Tensor, outputs: np.ndarray) -> list[str]:
     """For each image, "" or the first thing that is wrong with it."""
-    found = _measure(pixels)
-    distance = _distances(found.look, np.array(familiar.centre), np.array(familiar.whitening)) / familiar.radius
-    too_little, too_much = found.light < familiar.least_light, found.light > familiar.most_light
+    contrast, light, look = _measure(pixels)
+    distance = _distances(look, np.array(familiar.centre), np.array(familiar.whitening)) / familiar.radius
+    too_little, too_much = light < familiar.least_light, light > familiar.most_light
     checks = {
-        "a blank frame": found.contrast < _BLANK_SHARE * familiar.least_contrast,
+        "a blank frame": contrast < _BLANK_SHARE * familiar.least_contrast,
         # Other light also changes the look a little, by clipping and noise.
         "another subject: unlike the training photos": distance > np.where((too_little | too_much).any(1), 1.5, 1),
         "other lighting: darker than the training photos": too_little[:, 0],
@@ -83,10 +74,11 @@ def unfamiliar_reasons(familiar: Familiar, pixels: Tensor, outputs: np.ndarray) 
     return [next((reason for reason, flags in checks.items() if flags[row]), "") for row in range(len(pixels))]
 
 
-def _measure(pixels: Tensor) -> _Measures:
+def _measure(pixels: Tensor) -> list[np.ndarray]:
+    """The contrast, the light and the look of each image."""
     colours = pixels[:, :3] if pixels.shape[1] >= 3 else pixels[:, :1]
     size = (min(colours.shape[2], _SIDE), min(colours.shape[3], _SIDE))
-    image = functional.adaptive_avg_pool2d(colours.float(), size)
+    image = _shrunk(colours.contiguous().float(), *size)
     # The highlights show the light, whatever share of the frame the subject fills. The 1 keeps black finite.
     highlights = _quantiles(image, _TONES[-1:])[..., 0] + 1
     brightness = highlights.mean(1, keepdim=True)
@@ -99,13 +91,22 @@ def _measure(pixels: Tensor) -> _Measures:
         red, green, blue = even.split(1, 1)
         planes = torch.cat([planes, red - green, (red + green) / 2 - blue], 1)
     for scale in range(_SCALES):  # A Laplacian pyramid.
-        coarse = functional.adaptive_avg_pool2d(planes, (max(1, planes.shape[2] // 2), max(1, planes.shape[3] // 2)))
-        detail = planes - functional.interpolate(coarse, planes.shape[2:], mode="bilinear")
-        look.append(_strength(detail if scale >= _COLOUR_SCALE else detail[:, :1]))
+        coarse = _shrunk(planes, max(1, planes.shape[2] // 2), max(1, planes.shape[3] // 2))
+        kept = slice(None if scale >= _COLOUR_SCALE else 1)
+        smooth = functional.interpolate(coarse[:, kept], planes.shape[2:], mode="bilinear")
+        look.append(_strength(planes[:, kept] - smooth))
         planes = coarse
     look.append(_strength(planes - planes.mean((2, 3), keepdim=True)))
     contrast = image.std((2, 3), correction=0).mean(1)
-    return _Measures(*(x.double().numpy() for x in (contrast, light, torch.cat(look, 1))))
+    return [x.double().numpy() for x in (contrast, light, torch.cat(look, 1))]
+
+
+def _shrunk(planes: Tensor, rows: int, columns: int) -> Tensor:
+    """Area means. Where the size halves, these sums are several times as fast as torch's pooling."""
+    if planes.shape[2:] != (2 * rows, 2 * columns):
+        return functional.adaptive_avg_pool2d(planes, (rows, columns))
+    pairs = planes[:, :, ::2] + planes[:, :, 1::2]
+    return (pairs[..., ::2] + pairs[..., 1::2]) / 4
 
 
 def _quantiles(planes: Tensor, shares: tuple[float, ...]) -> Tensor:

@@ -72,14 +72,18 @@ def headline(scores: Scores) -> str:
     """Also of a row that version 0.1.0 logged, which counts images only."""
     caveat = f", {CAVEATS[scores['scored']]}" if scores.get("scored") in CAVEATS else ""
     if "accuracy" in scores:
-        low, high = scores["accuracy_interval"]
-        return f"accuracy {scores['accuracy']:.2%} (95% interval {low:.1%} to {high:.1%}) on {extent(scores)}{caveat}"
-    interval = " (95% interval {:.3g} to {:.3g})".format(*bounds) if (bounds := scores.get("mae_interval")) else ""
+        return f"accuracy {scores['accuracy']:.2%}{interval_text(scores)} on {extent(scores)}{caveat}"
     r2 = "" if scores["r2"] is None else f", R^2 {scores['r2']:.3f}"
     return (
-        f"MAE {scores['mae']:.3g}{interval}, RMSE {scores['rmse']:.3g}{r2} on {extent(scores)}{caveat} "
+        f"MAE {scores['mae']:.3g}{interval_text(scores)}, RMSE {scores['rmse']:.3g}{r2} on {extent(scores)}{caveat} "
         f"(always guessing the training mean: MAE {scores['baseline_mae']:.3g})"
     )
+
+
+def interval_text(scores: Scores) -> str:
+    if "accuracy" in scores:
+        return " (95% interval {:.1%} to {:.1%})".format(*scores["accuracy_interval"])
+    return " (95% interval {:.3g} to {:.3g})".format(*bounds) if (bounds := scores.get("mae_interval")) else ""
 
 
 def extent(scores: Scores) -> str:

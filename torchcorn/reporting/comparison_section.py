@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torchcorn.errors import InputError
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from torchcorn.reporting.pictures import new_figure
 
 COMPARISON_VERSION = 1
 Table = tuple[str, list[str], list[list[str]]]
@@ -24,7 +22,8 @@ _SMALLEST_SHOWN = 1e-17
 
 def comparison_tables(result: dict[str, Any]) -> list[Table]:
     """A title, a header and rows of text for each table."""
-    _check_version(result)
+    if result["version"] > COMPARISON_VERSION:
+        raise InputError(f"This comparison has format {result['version']}, which is too new. Upgrade torchcorn.")
     arithmetic, outcome, versions = result["arithmetic"], result["outcome"], result["versions"]
     checks = [
         [
@@ -68,13 +67,8 @@ def comparison_tables(result: dict[str, Any]) -> list[Table]:
     ]
 
 
-def comparison_figure(result: dict[str, Any]) -> "Figure":
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
-
-    _check_version(result)
-    figure = Figure(figsize=(11, 3.4), layout="constrained")
-    exact, gaps, usual = figure.subplots(1, 3)
+def comparison_figure(result: dict[str, Any]) -> Any:
+    figure, exact, gaps, usual = new_figure(11, 3.4, 3)
     for axes, losses in ((exact, result["losses"]), (usual, result["outcome"]["losses"])):
         for side, name in _SIDES.items():
             marker = "o" if len(losses[side]) == 1 else ""
@@ -90,8 +84,7 @@ def comparison_figure(result: dict[str, Any]) -> "Figure":
     titles = ("Loss in float64", "Difference in float64", "Loss in float32")
     for axes, title in zip((exact, gaps, usual), titles, strict=True):
         axes.set(title=title, xlabel="step")
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-        axes.spines[["top", "right"]].set_visible(False)
+        axes.locator_params("x", nbins=6, integer=True)
         axes.legend(frameon=False, fontsize="small")
     return figure
 
@@ -104,14 +97,6 @@ def _verdict(result: dict[str, Any]) -> str:
         diverged = " TensorFlow's own loss is not finite: lower the rate." * (None in result["losses"]["tensorflow"])
         return f"Failed: they first part ways at {place}.{diverged}"
     return f"Failed: {next(check['name'] for check in result['checks'] if not check['passed'])}"
-
-
-def _check_version(result: dict[str, Any]) -> None:
-    if result["version"] > COMPARISON_VERSION:
-        raise InputError(
-            f"This comparison has format {result['version']}, and this torchcorn reads up to {COMPARISON_VERSION}. "
-            "Upgrade torchcorn."
-        )
 
 
 def _points(values: Sequence[float | None]) -> tuple[range, list[float]]:

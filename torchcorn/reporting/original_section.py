@@ -1,12 +1,10 @@
 """The result of `compare RUN` as tables and a plot."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torchcorn.errors import InputError
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from torchcorn.reporting.pictures import new_figure
 
 ORIGINAL_VERSION = 1
 Table = tuple[str, list[str], list[list[str]]]
@@ -73,13 +71,10 @@ def original_tables(result: dict[str, Any]) -> list[Table]:
     ]
 
 
-def original_figure(result: dict[str, Any]) -> "Figure":
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
-
+def original_figure(result: dict[str, Any]) -> Any:
     layers = result["layers"]
-    figure = Figure(figsize=(11, 3.4), layout="constrained")
-    axes, places = figure.subplots(), range(1, len(layers) + 1)
+    figure, axes = new_figure(11, 3.4)
+    places = range(1, len(layers) + 1)
     for key, label, style in (
         ("accumulated", "accumulated", {"color": "#e69f00", "linewidth": 2}),
         ("difference", "alone", {"color": "#0b3c5d", "linestyle": "", "marker": "o", "markersize": 4}),
@@ -90,10 +85,9 @@ def original_figure(result: dict[str, Any]) -> "Figure":
     if len(layers) <= _MOST_NAMED_TICKS:
         axes.set_xticks(places, [layer["name"][-20:] for layer in layers], rotation=40, ha="right", fontsize="small")
     else:
-        axes.xaxis.set_major_locator(MaxNLocator(10, integer=True))
+        axes.locator_params("x", nbins=10, integer=True)
         axes.set_xlabel("layer, in the table's order")
     axes.set_ylabel("largest difference")
-    axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper right", ncols=3, frameon=False, fontsize="small")
     return figure
 

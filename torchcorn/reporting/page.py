@@ -14,6 +14,8 @@ from torchcorn.atomic import atomic_path
 from torchcorn.data.opening import DataSource
 from torchcorn.errors import InputError
 from torchcorn.model.user_module import ModuleSource
+from torchcorn.reporting.comparison_section import comparison_figure, comparison_tables
+from torchcorn.reporting.original_section import original_figure, original_tables
 from torchcorn.reporting.pictures import curves, figure_bytes, run_colour
 from torchcorn.reporting.run_section import run_section
 
@@ -58,9 +60,6 @@ def report(
 
 
 def _comparison_section(path: Path) -> dict[str, Any]:
-    from torchcorn.reporting.comparison_section import comparison_figure, comparison_tables
-    from torchcorn.reporting.original_section import original_figure, original_tables
-
     try:
         result = msgspec.json.decode(path.read_bytes())
         is_original = "original" in result

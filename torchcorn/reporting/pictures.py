@@ -27,8 +27,19 @@ def png_bytes(pixels: Tensor, longest_side: int | None = None) -> bytes:
     image = Image.fromarray(channels.clamp(0, 255).to(torch.uint8).permute(1, 2, 0).numpy())
     if longest_side:
         image.thumbnail((longest_side, longest_side))
-    image.save(file := io.BytesIO(), "PNG")
+    image.save(file := io.BytesIO(), "PNG", compress_level=1)
     return file.getvalue()
+
+
+def new_figure(width: float, height: float, plots: int = 1) -> list[Any]:
+    """The figure, then the axes of its plots, which stand side by side."""
+    from matplotlib.figure import Figure
+
+    figure = Figure((width, height), layout="constrained")
+    for axes in figure.subplots(1, plots, squeeze=False)[0]:
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+    return [figure, *figure.axes]
 
 
 def figure_bytes(figure: Any) -> bytes:
@@ -42,8 +53,6 @@ def run_colour(index: int) -> str:
 
 def curves(logs: Sequence[Sequence[Row]]) -> dict[str, Any] | None:
     """A panel for each logged quantity, with a line for each run."""
-    from matplotlib.figure import Figure
-
     panels = {}
     for split, key, title in _CURVES:
         lines = [[(row["step"], row[key]) for row in log if row["split"] == split and key in row] for log in logs]
@@ -51,31 +60,31 @@ def curves(logs: Sequence[Sequence[Row]]) -> dict[str, Any] | None:
             panels[title] = lines
     if not panels:
         return None
-    figure = Figure((3.6 * len(panels), 2.8), layout="constrained")
-    for axes, (title, lines) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+    figure, *plots = new_figure(3.6 * len(panels), 2.8, len(panels))
+    for axes, (title, lines) in zip(plots, panels.items(), strict=True):
         for index, points in enumerate(lines):
             marker = "." if len(points) < 30 else ""
             axes.plot(*np.reshape(points, (-1, 2)).T, color=run_colour(index), linewidth=1.2, marker=marker)
-        _label(axes, title=title, xlabel="step")
+        axes.set(title=title, xlabel="step")
     return {"png": figure_bytes(figure), "panels": len(panels)}
 
 
 def predicted_against_true(verdicts: np.ndarray) -> bytes:
     """A dot for each sample, over a faint one for each of its shots."""
-    figure, axes = _one_plot()
+    figure, axes = new_figure(4.2, 3.6)
     by_sample, middle = one_for_each_sample(verdicts), verdicts["target"].mean()
     axes.axline((middle, middle), slope=1, color="#999", linewidth=1)
     if len(by_sample) < len(verdicts):
         axes.plot(verdicts["target"], verdicts["said"], ".", markersize=3, alpha=0.5, color="#999", label="photo")
     axes.plot(by_sample["target"], by_sample["sample_said"], "o", **_dots(len(by_sample)), label="sample")
     axes.legend(frameon=False, loc="upper left")
-    _label(axes, xlabel="true value", ylabel="predicted value")
+    axes.set(xlabel="true value", ylabel="predicted value")
     return figure_bytes(figure)
 
 
 def bias_over_range(verdicts: np.ndarray) -> bytes:
     """Each sample's error, and the mean error in each part of the range."""
-    figure, axes = _one_plot()
+    figure, axes = new_figure(4.2, 3.6)
     by_sample = one_for_each_sample(verdicts)
     targets, errors = by_sample["target"], by_sample["sample_said"] - by_sample["target"]
     part_count = min(10, max(1, len(targets) // 6))
@@ -86,22 +95,9 @@ def bias_over_range(verdicts: np.ndarray) -> bytes:
     axes.plot(*(np.bincount(parts, x) / np.bincount(parts) for x in (targets, errors)), "s-", color=COLOURS[1])
     axes.lines[-1].set_label("mean")
     axes.legend(frameon=False, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
-    _label(axes, xlabel="true value", ylabel="predicted minus true")
+    axes.set(xlabel="true value", ylabel="predicted minus true")
     return figure_bytes(figure)
-
-
-def _one_plot() -> tuple[Any, Any]:
-    from matplotlib.figure import Figure
-
-    figure = Figure((4.2, 3.6), layout="constrained")
-    return figure, figure.subplots()
 
 
 def _dots(count: int) -> dict[str, Any]:
     return {"color": COLOURS[0], "markersize": 5 if count < 300 else 2, "alpha": 0.7, "markeredgewidth": 0}
-
-
-def _label(axes: Any, **texts: str) -> None:
-    axes.set(**texts)
-    axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)

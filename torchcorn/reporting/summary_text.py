@@ -1,7 +1,7 @@
 """The report's opening lines, for someone who did not train the model."""
 
 from torchcorn.errors import some_of
-from torchcorn.evaluation.scores import CAVEATS, Scores, extent
+from torchcorn.evaluation.scores import CAVEATS, Scores, extent, interval_text
 from torchcorn.runs.card import RunInfo
 
 _SOURCES = {"names": "file names", "folders": "folders", "sheet": "label file", "group": "given group"}
@@ -62,15 +62,13 @@ def _split(info: RunInfo, scores: Scores, is_own_data: bool) -> str:
 def _result(scores: Scores) -> list[tuple[str, str]]:
     is_averaged = scores.get("answers", scores["count"]) < scores["count"]
     if "accuracy" in scores:
-        low, high = scores["accuracy_interval"]
-        text = f"accuracy {scores['accuracy']:.2%} (95% interval {low:.1%} to {high:.1%})."
+        text = f"accuracy {scores['accuracy']:.2%}{interval_text(scores)}."
         if is_averaged:
             text += f" Each sample's shots are averaged; single photos are {scores['photo_accuracy']:.1%} right."
         counts = [row["count"] for row in scores.get("per_class", ())]
         baseline = f"{max(counts) / sum(counts):.1%}, by always naming the commonest class." if counts else None
         return [("Result", f"It has {text}"), *([("Baseline", baseline)] if baseline else [])]
-    interval = " (95% interval {:.3g} to {:.3g})".format(*bounds) if (bounds := scores.get("mae_interval")) else ""
-    text = f"{scores['mae']:.3g} on average{interval}, as the mean absolute error (MAE)."
+    text = f"{scores['mae']:.3g} on average{interval_text(scores)}, as the mean absolute error (MAE)."
     text += f" The bias is {scores['bias']:+.3g}."
     if is_averaged:
         text += f" Each sample's shots are averaged; a single photo is off by {scores['photo_mae']:.3g}."
