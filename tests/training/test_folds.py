@@ -1,18 +1,22 @@
 """Cross-validation by sample."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from msgspec import structs
 from PIL import Image
 
 import torchcorn
 from tests.helpers import TINY, assert_same_run, sets
 from tests.training.modules import Residual
 from torchcorn.evaluation.scores import out_of_fold_verdicts
-from torchcorn.runs.folder import open_checkpoint
-from torchcorn.training import stages
+from torchcorn.runs.card import RunInfo
+from torchcorn.runs.checkpoint import Checkpoint
+from torchcorn.runs.folder import Run, open_checkpoint
+from torchcorn.training.loop import run_loop
 
 SHORT = [*TINY, "train.folds=", "schedule.steps=6", "train.save_every=3", "data.validation=0"]
 
@@ -38,13 +42,14 @@ def train(shots, run, *overrides, **options):
 
 
 def test_each_sample_is_scored_by_a_model_that_never_saw_it(cli, shots, tmp_path, monkeypatch):
-    trained_on, run_loop = [], stages.run_loop
+    trained_on = []
 
     def spy(state, stage, *rest):
         trained_on.append(set(stage.job.train.targets))
         run_loop(state, stage, *rest)
 
-    monkeypatch.setattr(stages, "run_loop", spy)
+    for caller in ("folds", "train"):
+        monkeypatch.setattr(f"torchcorn.training.{caller}.run_loop", spy)
     photos, (sheet, *keys) = shots
     labels = ["--labels", sheet.partition("=")[2]]
     result = cli("train", "corn-moisture", "--data", photos, "--run", tmp_path, *labels, *sets([*SHORT, *keys]))
@@ -91,3 +96,30 @@ def test_a_run_that_began_without_folds_or_asks_for_a_test_split_has_none(shots,
     results = [train(shots, tmp_path / "off", "train.steps=2"), train(shots, tmp_path / "asked", "data.test=0.3")]
     assert [result["test"]["samples"] for result in results] == [3, 3]
     assert not list(tmp_path.glob("*/folds"))
+
+
+def test_a_validation_share_beside_folds_is_refused(shots, tmp_path):
+    with pytest.raises(torchcorn.InputError, match=r"data\.validation does nothing without train\.folds=0"):
+        train(shots, tmp_path / "both", "train.folds=2", "data.validation=0.2")
+    # The bundled recipe's own share gives way, and the run's recipe.toml both resumes it and starts another.
+    keys = [key for key in [*SHORT, *shots[1], "train.folds=2", "train.steps=1"] if "data.validation" not in key]
+    torchcorn.train("corn-moisture", shots[0], tmp_path / "run", keys)
+    for run in ("run", "again"):
+        assert torchcorn.train(tmp_path / "run/recipe.toml", shots[0], tmp_path / run)["test"]["samples"] == 10
+
+
+def test_the_folds_of_an_import_start_from_its_weights(shots, value_run, tmp_path):
+    trained = open_checkpoint(value_run[0])
+    imported = Checkpoint(0, RunInfo(recipe=trained.info.recipe, card=trained.info.card), trained.weights)
+    Run(tmp_path).save(replace(imported, step=5))
+    Run(tmp_path).origin_file.touch()
+    train(shots, tmp_path, "train.folds=2", "optimizer.learning_rate=1e-12")
+    for run in (tmp_path, tmp_path / "folds/1"):
+        torch.testing.assert_close(open_checkpoint(run).weights["conv1.weight"], trained.weights["conv1.weight"])
+
+
+def test_an_import_of_several_values_is_refused_before_any_packing(shots, value_run, tmp_path):
+    info = open_checkpoint(value_run[0]).info
+    Run(tmp_path).save(Checkpoint(0, RunInfo(recipe=info.recipe, card=structs.replace(info.card, value_count=3)), {}))
+    with pytest.raises(torchcorn.InputError, match=r"3 values for each image.*model\.py"):
+        train(shots, tmp_path)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from torchcorn.training.orthogonal import orthogonalise_gradients
+from torchcorn.training.optimizer import orthogonalise_gradients
 
 
 def orthogonalised(gradient):

@@ -5,8 +5,8 @@ import torch
 
 import torchcorn
 from tests.helpers import TINY, assert_same_run
+from torchcorn.runs.course import Course
 from torchcorn.runs.folder import Run, open_checkpoint
-from torchcorn.training import loop, stop
 
 PATIENT = [*TINY, "train.patience=3", "train.evaluate_every=2", "train.save_every=1", "train.keep=2"]
 # The step at which the best accuracy comes again with a lower loss is kept, though it is no improvement.
@@ -15,11 +15,13 @@ SCRIPT = {2: (0.5, 1), 4: (0.4, 1), 5: (1.0, 0), 6: (0.8, 1), 8: (0.8, 0.5), 10:
 
 @pytest.fixture
 def scripted(monkeypatch):
+    after_evaluation = Course.after_evaluation
+
     def from_script(course, row, is_regular):
         accuracy, loss = SCRIPT[row["step"]]
-        return stop.after_evaluation(course, row | {"accuracy": accuracy, "loss": loss}, is_regular)
+        return after_evaluation(course, row | {"accuracy": accuracy, "loss": loss}, is_regular)
 
-    monkeypatch.setattr(loop, "after_evaluation", from_script)
+    monkeypatch.setattr(Course, "after_evaluation", from_script)
 
 
 def train(photos, run, *overrides):

@@ -172,3 +172,15 @@ def test_a_run_folder_whose_name_is_not_utf8(cli, colour_photos, tmp_path):
     assert b"caf\\udce9" in cli(*command, first).stdout_bytes
     cli(*command, second, "--set", f"train.start_from={first}")
     assert torchcorn.load(second).classes == ["blue", "green", "red"]
+
+
+def test_a_list_of_record_files_is_one_training_set(colour_photos, tmp_path):
+    torchcorn.pack(colour_photos, tmp_path / "records", size=16)
+    training, test = (tmp_path / "records" / f"{split}.tfrecords" for split in ("train", "test"))
+    for name, data in (("named", training), ("listed", [training])):
+        train(data, tmp_path / name, "train.steps=2")
+    assert_same_run(tmp_path / "named", tmp_path / "listed")
+    with pytest.raises(torchcorn.InputError, match=r"and also test\.tfrecords"):
+        train([training, test], tmp_path / "mixed")
+    with pytest.raises(torchcorn.InputError, match="one folder of photos"):
+        train([colour_photos / "red", colour_photos / "blue"], tmp_path / "photos")

@@ -14,7 +14,7 @@ import torch
 from torch import distributed
 
 import torchcorn
-from tests.helpers import TINY, assert_same_run, finish, sets, start
+from tests.helpers import TINY, assert_same_run, finish, logged, sets, start
 from torchcorn.runs.folder import Run
 from torchcorn.runs.metrics import read_metrics
 from torchcorn.training.team import join_team, name_of_attempt
@@ -46,8 +46,11 @@ def test_any_number_of_ranks_matches_one_process(colour_photos, tmp_path):
 
 @pytest.mark.parametrize(("recipe", "victim"), [("corn", 1), pytest.param("cifar10", 0, marks=pytest.mark.slow)])
 def test_a_killed_rank_restarts_and_ends_on_the_same_bits(colour_photos, tmp_path, recipe, victim):
-    settings = [*TINY, "schedule.steps=80"]
+    settings = [*TINY, "schedule.steps=80", "data.validation=0"]
     finish(torchrun(2, recipe, colour_photos, tmp_path / "whole", settings))
+    # Every rank scored its share of the test split with the model that was saved.
+    ((_, loss),) = logged(tmp_path / "whole", "test")
+    assert loss == pytest.approx(torchcorn.evaluate(tmp_path / "whole", colour_photos)["loss"], rel=1e-4)
     launcher = torchrun(2, recipe, colour_photos, tmp_path / "broken", settings)
     while not Run(tmp_path / "broken").checkpoints():
         assert launcher.poll() is None, launcher.stdout.read()

@@ -36,7 +36,7 @@ def test_a_resume_ends_on_the_same_bits(colour_photos, tmp_path, factory, optimi
     for steps in (4, 8):
         train(colour_photos, tmp_path / "parts", kind, f"train.steps={steps}", **options)
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
-    with pytest.raises(torchcorn.InputError, match="with a transform"):
+    with pytest.raises(torchcorn.InputError, match="started with a transform"):
         train(colour_photos, tmp_path / "parts", kind, module=factory)
     with pytest.raises(torchcorn.InputError, match="started with your own module"):
         train(colour_photos, tmp_path / "parts", kind, transform=JITTER)

@@ -1,5 +1,7 @@
 """The `torchcorn` program: finds a command, and turns errors into messages and exit codes."""
 
+import atexit
+import gc
 import io
 import logging
 import os
@@ -100,3 +102,6 @@ class _Program(click.Group):
 @click.version_option(__version__, prog_name="torchcorn")
 def main() -> None:
     """Train image models from photos or TFRecords with TensorFlow 1's arithmetic, in PyTorch."""
+    # A full collection walks all that torch has imported, often and again at exit: a quarter of a short command.
+    gc.set_threshold(700, 10, 1000)
+    atexit.register(gc.freeze)

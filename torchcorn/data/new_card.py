@@ -21,10 +21,10 @@ logger = logging.getLogger(__name__)
 MAX_CLASSES = 100_000
 
 
-def card_for(recipe: Recipe, dataset: TFRecordDataset, typed: Collection[str], resize: Resize | None) -> ModelCard:
-    """`typed` are the keys of [data] that the user set for this run. `resize` is given where it is settled."""
+def card_for(recipe: Recipe, dataset: TFRecordDataset, typed: Collection[str]) -> ModelCard:
+    """`typed` are the keys of [data] that the user set for this run."""
     settings = recipe.data
-    resize = resize or _resize_for(settings, dataset, typed)
+    resize = _resize_for(settings, dataset, typed)
     shape = (resize.height, resize.width, resize.channels)
     card = ModelCard(task=recipe.model.task, shape=shape, resize=resize, layout=dataset.layout)
     if card.task == "regression":

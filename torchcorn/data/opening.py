@@ -10,15 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
 from msgspec.structs import replace
 
 from torchcorn.data.dataset import TFRecordDataset
-from torchcorn.data.samples import Samples
 from torchcorn.errors import InputError
 from torchcorn.packing.kinds import source_stamp
 from torchcorn.packing.pack import pack
-from torchcorn.packing.split import hold_out, merge_groups
 from torchcorn.recipe.layers import pair
 from torchcorn.recipe.settings import Data
 from torchcorn.records.layouts.layout import Layout
@@ -58,10 +55,12 @@ def refuse_other_size(settings: Data, typed: Iterable[str], resize: Resize) -> N
         raise InputError(f"data.{keys[0]} is fixed once a model exists, and images are fitted to it. Leave it out.")
 
 
-def refuse_keys_of_other_data(overrides: Iterable[str], data: DataSource) -> None:
+def refuse_keys_of_other_data(overrides: Iterable[str], data: Source) -> None:
     """Keys that describe records do nothing for photos, and the other way round. `data.test=0` holds of any."""
     keys = data_keys(each for each in overrides if each.partition("=")[2].strip() not in ("", "0", "0.0", "false"))
     if not holds_records(data):
+        if not isinstance(data, str | os.PathLike):
+            raise InputError(f"A list as data may hold only records, and {data[0]} is none. Give one folder of photos.")
         if idle := sorted(keys & {*LAYOUT_KEYS, "classes"}):
             raise InputError(f"data.{idle[0]} describes records, and {data} holds none. Leave it out.")
     elif idle := sorted(keys & {*_PHOTO_KEYS}):
@@ -151,28 +150,3 @@ def open_for(
 def without_layout(settings: Data, keys: Iterable[str] = (*LAYOUT_KEYS, "classes")) -> Data:
     """By default, the settings for records that we packed, which describe themselves."""
     return replace(settings, **dict.fromkeys(keys))
-
-
-def bound_together(samples: Samples) -> np.ndarray:
-    """Group numbers that no split may divide: a lot stays together, and so do copies of a record."""
-    copies = samples.dataset.records.shards.checksums[samples.records]
-    return copies if samples.lot_names is None else merge_groups(copies, samples.lots.tolist())
-
-
-def split_off_validation(samples: Samples, settings: Data) -> tuple[Samples, Samples | None]:
-    """Training and validation samples, for data that has no validation split of its own."""
-    if settings.validation_first:
-        held = np.arange(len(samples)) < settings.validation_first
-        if held.all():
-            raise InputError(
-                f"data.validation_first holds out {settings.validation_first:,} records, but there are only "
-                f"{len(samples):,}. Lower it with --set data.validation_first=0."
-            )
-    elif settings.validation:
-        held = hold_out(samples.targets, settings.validation, settings.split_seed, bound_together(samples))
-        if held.mean() > 2 * settings.validation:
-            logger.info("There are too few samples to spare a validation split, so all of them are trained on.")
-            return samples, None
-    else:
-        return samples, None
-    return (samples.subset(~held), samples.subset(held)) if held.any() else (samples, None)

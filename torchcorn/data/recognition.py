@@ -8,16 +8,13 @@ import hashlib
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
-import torch
-from msgspec.structs import replace
-from torch.nn import functional
 
 from torchcorn.data.samples import Samples, evenly_spaced
-from torchcorn.errors import InputError
+from torchcorn.data.sketches import copies_among, nearest_sketches, sketch
 from torchcorn.packing.shots import less_shot, less_suffix, less_view
 from torchcorn.records.layouts.class_names import class_value
 from torchcorn.runs.card import ModelCard
@@ -27,12 +24,8 @@ logger = logging.getLogger(__name__)
 
 MAX_SKETCHES = 2**14
 _MARK = np.dtype("<u8")
-_SKETCH_SIDE, _SKETCH_LENGTH, _SKETCH_SCALE = 8, 32, 200
-# Lowe's ratio test: a copy lies far nearer to its original than to the next image. A few new images do so by chance.
-_NEAREST_RATIO = 0.45
-_CHANCE_SHARE = 0.02
-_ENOUGH_COPIES, _COPY_REACH = 5, 2.5
-_FARTHEST_COPY = 0.6  # Sketches have about length 1.
+# How far a copy's sketch may lie, where sketches have about length 1, and the share of new images that pass for one.
+_FARTHEST_COPY, _CHANCE_SHARE = 0.6, 0.02
 # Where nothing but the pictures suggests copies, they must be this near and this many.
 _FARTHEST_RESAVED, _RESAVED_SHARE = 0.05, 0.2
 
@@ -45,8 +38,14 @@ class Known:
     lots: np.ndarray  # It or another of its sample or lot was.
 
 
-def remember(samples: Samples, card: ModelCard, role: Literal["training", "validation"] = "training") -> Seen:
-    marks = _Marks(samples, card)
+def remember(
+    samples: Samples, card: ModelCard, role: Literal["training", "validation"] = "training", test: Samples | None = None
+) -> Seen:
+    """`test` is the run's test split. Where it was packed from photos, later runs keep them as their test."""
+    marks, tested = _Marks(samples, card), _stored(b"")
+    if test and test.dataset.manifest:
+        test_marks = _Marks(test, card)
+        tested = test_marks.sources if len(test_marks.sources) else test_marks.pixels
     sketched = evenly_spaced(len(samples), MAX_SKETCHES)
     return Seen(
         role=role,
@@ -55,9 +54,10 @@ def remember(samples: Samples, card: ModelCard, role: Literal["training", "valid
         samples=np.unique(marks.of_own_lots()).tobytes(),
         values_tell=card.task == "regression" and 2 * len(np.unique(samples.targets)) > samples.lot_count,
         making=marks.making,
-        sketches=_sketches(samples.subset(sketched)).tobytes(),
+        sketches=sketch(samples.subset(sketched)).tobytes(),
         sketched_files=marks.files[sketched].tobytes() if samples.dataset.names else b"",
         is_complete=len(sketched) == len(samples),
+        tested=np.unique(tested).tobytes(),
     )
 
 
@@ -77,13 +77,6 @@ def announce_left_out(known: Known, what: str) -> None:
     parts += [f"{shots:,} further shots of samples that were used in training"] * bool(shots)
     if parts:
         logger.info("Left out of %s: %s.", what, ", and ".join(parts))
-
-
-def with_test_photos(trained: Seen, test: Samples | None, card: ModelCard) -> Seen:
-    if test is None or test.dataset.manifest is None:
-        return trained
-    marks = _Marks(test, card)
-    return replace(trained, tested=np.unique(marks.sources if len(marks.sources) else marks.pixels).tobytes())
 
 
 def earlier_split(history: Sequence[Seen]) -> Callable[[np.ndarray, int], str]:
@@ -168,19 +161,18 @@ class _Marks:
 
 def _same_images(seen: Seen, marks: _Marks) -> np.ndarray:
     found = _among(marks.pixels, _stored(seen.pixels))
-    can_compare_files = bool(seen.sources and len(marks.sources))
-    if can_compare_files:
+    if seen.sources and len(marks.sources):  # The same files, packed in any way.
         found |= _among(marks.sources, _stored(seen.sources))
-    elif seen.sketches and seen.making != marks.making:
-        found[~found] = _copies(seen, marks.samples.subset(~found), _FARTHEST_COPY, _CHANCE_SHARE)
+    elif seen.sketches and seen.making != marks.making:  # Records that were made in another way.
+        found[~found] = copies_among(marks.samples.subset(~found), seen, _FARTHEST_COPY, _CHANCE_SHARE)
     if seen.sketches and len(marks.sources):  # Photos that a program saved again under other names.
         tested = _stored(seen.tested)
         rest = ~(found | _among(marks.sources, tested) | _among(marks.pixels, tested))
-        found[rest] = _copies(seen, marks.samples.subset(rest), _FARTHEST_RESAVED, _RESAVED_SHARE)
+        found[rest] = copies_among(marks.samples.subset(rest), seen, _FARTHEST_RESAVED, _RESAVED_SHARE)
     files = _stored(seen.sketched_files)
     if len(files) and len(marks.files) and (suspects := ~found & np.isin(marks.files, files)).any():
         # A photo that was saved again, at another size or quality, still has its name.
-        nearest, distance, _ = _nearest(_sketches(marks.samples.subset(suspects)), seen)
+        nearest, distance, _ = nearest_sketches(sketch(marks.samples.subset(suspects)), seen)
         found[suspects] = (files[nearest] == marks.files[suspects]) & (distance < _FARTHEST_COPY)
     return found
 
@@ -194,50 +186,6 @@ def _same_samples(seen: Seen, marks: _Marks, known_images: np.ndarray) -> np.nda
         namesakes = np.isin(marks.files, _stored(seen.sketched_files)) & ~known_images
         found &= ~np.isin(marks.samples.lots, marks.samples.lots[namesakes])
     return found
-
-
-def _copies(seen: Seen, samples: Samples, farthest: float, chance_share: float) -> np.ndarray:
-    if not len(samples):
-        return np.zeros(0, bool)
-    nearest, distance, next_distance = _nearest(_sketches(samples), seen)
-    copies = (distance < _NEAREST_RATIO * next_distance) & (distance < farthest)
-    if len(np.unique(nearest[copies])) <= chance_share * min(len(samples), len(seen.sketches) // _SKETCH_LENGTH):
-        return np.zeros(len(samples), bool)
-    if not seen.is_complete:
-        raise InputError(
-            "This data holds training images at another size or decoding, and not all of them can be told apart. "
-            "Give the photos, or records made as the training records were."
-        )
-    # Where several images are much alike the ratio misses copies, so the sure ones say how far a copy can lie.
-    reach = _COPY_REACH * np.median(distance[copies]) if copies.sum() >= _ENOUGH_COPIES else 0
-    return copies | (distance < reach)
-
-
-def _sketches(samples: Samples) -> np.ndarray:
-    """A random projection of each image's 8x8 grey thumbnail, which is centred and scaled to length 1 first."""
-    rows = []
-    for pixels in samples.pixel_batches():
-        grey = pixels[:, :3].float().mean(1, keepdim=True)
-        small = functional.interpolate(grey, _SKETCH_SIDE, mode="bilinear", antialias=True).flatten(1)
-        rows.append(functional.normalize(small - small.mean(1, keepdim=True), eps=1) @ _projection())
-    return (torch.cat(rows) * _SKETCH_SCALE).round().clamp(-127, 127).to(torch.int8).numpy()
-
-
-@cache
-def _projection() -> torch.Tensor:
-    """From NumPy's older generator, whose stream is promised to stay the same."""
-    signs = np.random.RandomState(0).randint(2, size=(_SKETCH_SIDE**2, _SKETCH_LENGTH)) * 2 - 1
-    return torch.from_numpy(signs / _SKETCH_LENGTH**0.5).float()
-
-
-def _nearest(sketches: np.ndarray, seen: Seen) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each sketch: the nearest stored one, its distance, and that of the next which differs from it."""
-    distinct, rows = np.unique(np.frombuffer(seen.sketches, np.int8).reshape(-1, _SKETCH_LENGTH), True, axis=0)
-    stored = torch.from_numpy(distinct).float()
-    parts = torch.from_numpy(sketches).float().split(512)
-    found = [torch.cdist(part, stored).topk(min(2, len(stored)), largest=False) for part in parts]
-    distances = torch.cat([each.values for each in found]).numpy() / _SKETCH_SCALE
-    return rows[torch.cat([each.indices[:, 0] for each in found]).numpy()], distances[:, 0], distances[:, -1]
 
 
 def _name_marks(names: Iterable[str], labels: Iterable[str]) -> np.ndarray:

@@ -83,10 +83,18 @@ def image_shape(dataset: TFRecordDataset) -> tuple[int, int, int]:
     return dataset.shape
 
 
+def require_one_value(card: ModelCard) -> None:
+    if card.value_count > 1:
+        raise InputError(
+            f"This model gives {card.value_count} values for each image, and torchcorn trains and scores only one "
+            "value or one class. `predict` and `compare` take it; for your own loop, `export RUN model.py` gives "
+            "it as PyTorch source."
+        )
+
+
 def samples_for(card: ModelCard, dataset: TFRecordDataset, group: str | None = None) -> Samples:
     """All of `dataset`. `group` finds the lot in a file name, in place of what `pack` stored."""
-    if card.value_count > 1:
-        raise InputError(f"The model gives {card.value_count} values and a record has one label. Use `predict`.")
+    require_one_value(card)
     if card.task == "regression":
         targets, by_number = record_values(dataset, labels_are_values=not card.named), False
     else:

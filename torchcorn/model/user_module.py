@@ -33,7 +33,7 @@ def make_network(info: RunInfo, module: ModuleSource | None = None, fresh: bool 
     recipe, card = info.recipe, info.card
     if module is None and not recipe.model.layers:
         raise InputError(
-            "This model has no layers in its recipe, so it needs your own module: "
+            "This run needs your own module again, as a run stores no code: "
             "--module package.file:factory, or module= in Python."
         )
     with borrowed_generators() as reseed:
@@ -48,18 +48,25 @@ def make_network(info: RunInfo, module: ModuleSource | None = None, fresh: bool 
     return network
 
 
-def trained_network(checkpoint: Checkpoint, weights: str = "ema", module: ModuleSource | None = None) -> nn.Module:
-    """The network with a checkpoint's weights: frozen, in evaluation mode, and in the precision of the weights."""
+def restored_network(checkpoint: Checkpoint, weights: str, module: ModuleSource | None) -> nn.Module:
+    """The network with a checkpoint's weights and buffers, in their precision."""
     network = make_network(checkpoint.info, module, fresh=False)
     network.to(getattr(torch, checkpoint.info.recipe.train.weight_type))
     if module is not None:
-        check_fit(network, checkpoint.weights)
+        _check_fit(network, checkpoint.weights)
     network.load_state_dict(checkpoint.chosen(weights))
-    restore_buffers(network, checkpoint.buffers)
-    return network.eval().requires_grad_(False)
+    for name, own in unsaved_buffers(network).items():
+        if name in checkpoint.buffers and checkpoint.buffers[name].shape == own.shape:
+            own.copy_(checkpoint.buffers[name])
+    return network
 
 
-def check_fit(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
+def trained_network(checkpoint: Checkpoint, weights: str = "ema", module: ModuleSource | None = None) -> nn.Module:
+    """Frozen, and in evaluation mode."""
+    return restored_network(checkpoint, weights, module).eval().requires_grad_(False)
+
+
+def _check_fit(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
     own = network.state_dict()
     resized = [
         f"{name} ({_spell(own[name])} here, {_spell(weights[name])} in the run)"
@@ -137,12 +144,6 @@ def unsaved_buffers(network: nn.Module) -> dict[str, Tensor]:
     """The buffers that `state_dict` leaves out."""
     saved = network.state_dict()
     return {name: buffer for name, buffer in network.named_buffers() if name not in saved}
-
-
-def restore_buffers(network: nn.Module, buffers: Mapping[str, Tensor]) -> None:
-    for name, own in unsaved_buffers(network).items():
-        if name in buffers and buffers[name].shape == own.shape:
-            own.copy_(buffers[name])
 
 
 def copy_of(network: nn.Module) -> nn.Module:

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
+from msgspec.structs import replace
+
 from torchcorn.errors import InputError
 from torchcorn.recipe.settings import Recipe
 
@@ -14,6 +16,12 @@ def refuse_idle_keys(recipe: Recipe, overrides: Iterable[str] = ()) -> None:
         is_set = attrgetter(key)(recipe) != attrgetter(key)(Recipe())
         if is_set and (key in typed or needed not in typed):
             raise InputError(f"{key} does nothing without {needed}{value}. Set that too, or leave {key} out.")
+
+
+def without_idle_share(recipe: Recipe) -> Recipe:
+    """Folds take the place of a recipe's validation share."""
+    unused = replace(recipe.data, validation=0.0, validation_first=0)
+    return replace(recipe, data=unused) if recipe.train.folds else recipe
 
 
 def _idle_keys(recipe: Recipe) -> Iterator[tuple[str, str, str]]:
@@ -33,6 +41,9 @@ def _idle_keys(recipe: Recipe) -> Iterator[tuple[str, str, str]]:
             yield f"optimizer.{key}", "optimizer.type", "=" + " or ".join(types)
     if not optimizer.momentum:
         yield "optimizer.nesterov", "optimizer.momentum", ""
+    if recipe.train.folds:
+        yield "data.validation", "train.folds", "=0"
+        yield "data.validation_first", "train.folds", "=0"
     if recipe.input.crop is None:
         yield "augment.random_crop", "input.crop", ""
     if recipe.schedule.decay == 1:

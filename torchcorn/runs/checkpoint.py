@@ -14,6 +14,7 @@ from torch import Tensor
 from torchcorn.atomic import atomic_path
 from torchcorn.errors import InputError
 from torchcorn.runs.card import RunInfo, info_from_parts, info_to_parts
+from torchcorn.runs.course import Course
 
 CHECKPOINT_VERSION = 2
 _GROUPS = ("weights", "averages", "optimizer", "buffers")
@@ -21,21 +22,6 @@ _GROUPS = ("weights", "averages", "optimizer", "buffers")
 
 class DamagedCheckpoint(InputError):
     """The file was read, and its bytes are bad. A failure to read it is never this."""
-
-
-class Course(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """What a resume needs beside the tensors and the step. Format 1 lacks it, and reads as these defaults."""
-
-    adam_updates: int = 0
-    has_transform: bool = False
-    # With `train.patience`:
-    best_step: int | None = None
-    best_errors: tuple[float, float] | None = None
-    waited: int = 0  # Evaluations since the score last improved.
-    served_step: int | None = None  # The checkpoint that the run gives as its model.
-
-    def is_out_of(self, patience: int | None) -> bool:
-        return patience is not None and self.waited >= patience
 
 
 @dataclass(frozen=True)
@@ -52,8 +38,7 @@ class Checkpoint:
 
     @property
     def is_last(self) -> bool:
-        """Whether training ends here, at the recipe's last step or out of patience."""
-        return self.step >= self.info.recipe.last_step or self.course.is_out_of(self.info.recipe.train.patience)
+        return self.course.ends_at(self.step, self.info.recipe)
 
     def chosen(self, weights: str) -> dict[str, Tensor]:
         """The averages for "ema", where the recipe keeps any; else the weights as trained."""

@@ -13,6 +13,7 @@ import filelock
 from torchcorn.atomic import PARTIAL_SUFFIX, atomic_path
 from torchcorn.errors import InputError
 from torchcorn.recipe.files import dump_recipe
+from torchcorn.recipe.idle import without_idle_share
 from torchcorn.runs.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint, write_checkpoint
 
 logger = logging.getLogger(__name__)
@@ -35,6 +36,16 @@ class Run:
     def fold(self, number: int) -> "Run":
         """Where the model that leaves out this fold is trained. Numbers start at 1."""
         return Run(self.path / "folds" / str(number))
+
+    def folds(self) -> list["Run"]:
+        return [Run(path) for path in sorted(_listing(self.path / "folds")) if path.is_dir()]
+
+    def started_with(self, what: str) -> InputError:
+        """The refusal of a resume that differs from the start."""
+        return InputError(
+            f"{self.path} was started with {what}. For a change, use a new run folder; "
+            f"--set train.start_from={self.path} carries the weights over."
+        )
 
     @contextmanager
     def lock(self) -> Iterator[None]:
@@ -92,11 +103,7 @@ class Run:
         try:
             return read_checkpoint(self._checkpoint_file(best))
         except (DamagedCheckpoint, FileNotFoundError) as error:
-            if (
-                max(self.checkpoints(), default=0) > newest.step
-                and (later := self.newest())
-                and later.step > newest.step
-            ):
+            if (later := self.newest()) and later.step > newest.step:
                 return self.served()  # A running trainer has found a better one.
             raise InputError(
                 f"The best checkpoint of {self.path}, of step {best:,}, is damaged or missing. To use the newest "
@@ -129,8 +136,9 @@ class Run:
                 "free some space or fix the folder, then run the same command again."
             ) from error
         if not self.recipe_file.exists():
+            text = dump_recipe(without_idle_share(checkpoint.info.recipe))
             with atomic_path(self.recipe_file) as partial:
-                partial.write_text(dump_recipe(checkpoint.info.recipe), encoding="utf-8", errors="replace")
+                partial.write_text(text, encoding="utf-8", errors="replace")
         for step, old in list(self.checkpoints().items())[: -checkpoint.info.recipe.train.keep]:
             if step != checkpoint.course.best_step:
                 with suppress(PermissionError):  # Windows refuses while a reader has it open; the next save retries.

@@ -1,26 +1,41 @@
-"""What is measured when training ends, so that `predict` can give intervals and know an unfamiliar photo."""
-
-from typing import Any
+"""What is measured of a model in training: its scores, and at the end what `predict` needs for intervals and flags."""
 
 import numpy as np
-import torch
 from msgspec.structs import replace
 
 from torchcorn.data.recognition import announce_left_out, recognise
 from torchcorn.data.samples import Samples, evenly_spaced
 from torchcorn.evaluation.familiarity import learn_familiar
 from torchcorn.evaluation.intervals import margins_from
+from torchcorn.evaluation.outputs import model_outputs
+from torchcorn.evaluation.scores import brief, score_model
 from torchcorn.evaluation.verdicts import VERDICT, judge, model_verdicts, one_for_each_sample
+from torchcorn.model.user_module import evaluating
 from torchcorn.runs.card import Assessment, Margins, RunInfo
+from torchcorn.runs.metrics import Row
 from torchcorn.runs.seen import UNKNOWN
 from torchcorn.training.job import Job
+from torchcorn.training.state import TrainState
+from torchcorn.training.step import seeded
+from torchcorn.training.team import Team
 
 _MOST_IMAGES = 2000
 
 
-def assess(
-    job: Job, predictor: Any, device: torch.device | str = "cpu", out_of_fold: np.ndarray | None = None
-) -> RunInfo:
+def team_outputs(state: TrainState, samples: Samples, team: Team) -> np.ndarray:
+    """The predictor's outputs on every sample once, each rank computing its share."""
+    with evaluating(state.network), seeded(state):
+        own = model_outputs(state.predictor, samples.subset(team.share(len(samples))), state.device)
+    return np.concatenate(team.collect(own))
+
+
+def scored_row(state: TrainState, samples: Samples, split: str, team: Team) -> Row:
+    with evaluating(state.network), seeded(state):
+        scores = score_model(state.predictor, samples, state.device, team.share, team.collect)
+    return {"step": state.step, "split": split, **brief(scores)}
+
+
+def assess(state: TrainState, job: Job, out_of_fold: np.ndarray | None) -> RunInfo:
     """`out_of_fold` holds an output for each of `job.train`, from the model that did not see it.
 
     The margins come from those, or else from the predictor's errors on the test or the validation split.
@@ -31,7 +46,8 @@ def assess(
         if out_of_fold is not None:
             folded = errors = _new_to_the_run(job, judge(info.card, out_of_fold, job.train.targets, job.train))
         elif is_regression and (held_out := job.test or job.validation):
-            errors = model_verdicts(predictor, _some_whole_samples(held_out), device)
+            with evaluating(state.network), seeded(state):
+                errors = model_verdicts(state.predictor, _some_whole_samples(held_out), state.device)
     assessment = Assessment(
         familiar=learn_familiar(job.train, info.recipe.augment, is_regression),
         margins=_margins(errors) if is_regression and len(errors) else None,

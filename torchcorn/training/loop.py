@@ -1,167 +1,119 @@
 """The loop, which only schedules: step, log, evaluate, save, stop."""
 
+import logging
 import math
-import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
-import numpy as np
 import torch
 from msgspec.structs import replace
-from torch import Tensor
 
-from torchcorn.data.batches import Batch, Transform
-from torchcorn.data.samples import Samples
-from torchcorn.errors import CheckFailed
-from torchcorn.evaluation.outputs import model_outputs
-from torchcorn.evaluation.scores import brief, score_model
+from torchcorn.data.batches import Batch
+from torchcorn.errors import Interrupted
 from torchcorn.model.parts import learning_norms
-from torchcorn.model.user_module import ModuleSource, evaluating
-from torchcorn.runs.folder import Run
-from torchcorn.runs.metrics import Row
-from torchcorn.terminal import progress
-from torchcorn.training.assessment import assess
-from torchcorn.training.job import Job
-from torchcorn.training.log import Listener, Log
+from torchcorn.training.assessment import assess, scored_row
+from torchcorn.training.log import Log, diverged
 from torchcorn.training.recalibration import recalibrate_average
+from torchcorn.training.stage import Stage
 from torchcorn.training.state import TrainState, batches_for
-from torchcorn.training.step import seeded, train_step
-from torchcorn.training.stop import StopRequest, after_evaluation
-from torchcorn.training.team import Team
+from torchcorn.training.step import train_step
 
-_REDRAW_SECONDS = 0.2
+logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Means:
-    """What the caller brings to a run, none of which is stored with it."""
-
-    team: Team
-    device: torch.device
-    module: ModuleSource | None
-    transform: Transform | None
-    on_metrics: Listener | None
-
-
-@dataclass(frozen=True)
-class Stage:
-    job: Job
-    run: Run
-    is_fold: bool = False
-    out_of_fold: np.ndarray | None = None  # What the folds found, which the final model is stored with.
-
-
-def run_loop(state: TrainState, stage: Stage, means: Means, begin: Callable[[], Log], stop: StopRequest) -> None:
-    """`begin` gives the log. Its first call changes the run folder, and so comes after the first step has worked."""
-    plan, last, team = state.info.recipe.train, state.info.recipe.last_step, means.team
-    job, run = stage.job, stage.run
-    logged, drawn, first = _Stopwatch(state.step), _Stopwatch(state.step), state.step
+def run_loop(state: TrainState, stage: Stage, log: Log) -> None:
+    """Train to the end. After a signal, or a failure of the log, it saves and then raises."""
+    if state.step:
+        logger.info("Resuming %s from step %s.", stage.run.path, f"{state.step:,}")
+    if state.is_last:
+        return
+    plan, last, team = state.info.recipe.train, state.info.recipe.last_step, stage.team
     state.course = replace(state.course, served_step=state.course.best_step)
 
     def due(period: int) -> bool:
         return state.step % period == 0 or state.step == last
 
-    def rescue() -> None:
-        if state.step > first and team.leads:
-            with suppress(Exception):  # It reads the data that has just failed, and the steps must be saved anyway.
-                recalibrate_average(state, job.train, means.transform)
-            _save(state, stage, begin())
-
-    batches = batches_for(state, job.train, team, means.transform).between(first, last)
-    with progress("Training", last, first, show=team.leads) as advance:
-        for batch in _rescuing(batches, rescue):
+    with _noted_signals() as signals, log.showing_progress():
+        for batch in _batches(state, stage, log):
             rate = state.optimizer.param_groups[0]["lr"]
-            loss, log = train_step(state, batch, team), begin()
-            # The loss is read only when it is shown, because reading makes the CPU wait for a GPU.
-            if drawn.seconds() > _REDRAW_SECONDS:
-                steps, speed = drawn.lap(state.step)
-                advance(steps, f"loss {_finite(loss, state, run):.4g}, {speed * plan.batch_size:,.0f} images/s")
-            if due(plan.log_every):
-                row = {"step": state.step, "split": "train", "loss": _finite(loss, state, run), "learning_rate": rate}
-                log.add(row | {"images_per_second": round(logged.lap(state.step)[1] * plan.batch_size, 1)})
-            if validation := due(plan.evaluate_every) and job.validation:
-                _finite(loss, state, run)
-                recalibrate_average(state, job.train, means.transform)
-                log.add(row := scored_row(state, validation, "validation", team))
-                if plan.patience:
-                    state.course = after_evaluation(state.course, row, state.step % plan.evaluate_every == 0)
-            stopping = team.anyone(stop.is_made) or state.course.is_out_of(plan.patience)
-            if team.leads and (stopping or due(plan.save_every) or state.course.served_step == state.step):
-                _finite(loss, state, run)
-                if not validation:
-                    recalibrate_average(state, job.train, means.transform)
+            log.add_step(train_step(state, batch, team), rate, as_row=due(plan.log_every))
+            if due(plan.evaluate_every):
+                _validate(state, stage, log)
+            stopping = team.anyone(bool(signals or log.failure)) or state.is_last
+            if due(plan.save_every) or stopping or state.is_best:
+                _settle(state, stage)
                 _save(state, stage, log)
             if stopping:
-                return
+                break
+
+    if team.anyone(bool(signals or log.failure)):
+        where = f" of fold {stage.fold}" if stage.fold else ""
+        message = f"Stopped at step {state.step:,}{where}, which is saved. The same command resumes."
+        raise log.failure or Interrupted(message, signals[-1] if signals else signal.SIGTERM)
 
 
-def team_outputs(state: TrainState, samples: Samples, team: Team) -> np.ndarray:
-    """The predictor's outputs on every sample once, each rank computing its share."""
-    with evaluating(state.network), seeded(state):
-        own = model_outputs(state.predictor, samples.subset(team.share(len(samples))), state.device)
-    return np.concatenate(team.collect(own))
-
-
-def scored_row(state: TrainState, samples: Samples, split: str, team: Team) -> Row:
-    with evaluating(state.network), seeded(state):
-        scores = score_model(state.predictor, samples, state.device, team.share, team.collect)
-    return {"step": state.step, "split": split, **brief(scores)}
-
-
-def _rescuing(batches: Iterator[Batch], rescue: Callable[[], None]) -> Iterator[Batch]:
+def _batches(state: TrainState, stage: Stage, log: Log) -> Iterator[Batch]:
     """When a record or a transform fails, the steps before it are whole, and worth saving."""
+    first, last = state.step, state.info.recipe.last_step
     try:
-        yield from batches
+        yield from batches_for(state, stage.job.train, stage.team, stage.transform).between(first, last)
     except Exception:
-        with suppress(Exception):
-            rescue()
+        if state.step > first:
+            with suppress(Exception):  # It reads the data that has just failed.
+                _settle(state, stage)
+            with suppress(Exception):
+                _save(state, stage, log)
         raise
 
 
-class _Stopwatch:
-    def __init__(self, step: int) -> None:
-        self._step, self._start = step, time.perf_counter()
+def _settle(state: TrainState, stage: Stage) -> None:
+    """Make this step's predictor ready, once. Every rank does, since each scores a share of the images with it."""
+    if state.settled_step != state.step:
+        recalibrate_average(state, stage.job.train, stage.transform)
+        state.settled_step = state.step
 
-    def seconds(self) -> float:
-        return time.perf_counter() - self._start
 
-    def lap(self, step: int) -> tuple[int, float]:
-        """Steps since the last lap, and steps a second."""
-        steps, seconds = step - self._step, self.seconds()
-        self._step, self._start = step, time.perf_counter()
-        return steps, steps / max(seconds, 1e-9)
+def _validate(state: TrainState, stage: Stage, log: Log) -> None:
+    if stage.job.validation is None:
+        return
+    _require_finite(state, stage)
+    _settle(state, stage)
+    log.add(row := scored_row(state, stage.job.validation, "validation", stage.team))
+    if (plan := state.info.recipe.train).patience:
+        state.course = state.course.after_evaluation(row, is_regular=state.step % plan.evaluate_every == 0)
 
 
 def _save(state: TrainState, stage: Stage, log: Log) -> None:
-    state.info = stage.job.info  # Without what was measured of an earlier step.
-    checkpoint = state.checkpoint()
+    _require_finite(state, stage)
+    if stage.team.leads:
+        is_served = stage.fold is None and (state.is_last or state.is_best)
+        state.info = assess(state, stage.job, stage.out_of_fold) if is_served else stage.job.info
+        log.sync()
+        stage.run.save(state.checkpoint())
+
+
+def _require_finite(state: TrainState, stage: Stage) -> None:
     statistics = [buffer for norm in learning_norms(state.network).values() for buffer in norm.buffers()]
-    if not _all_finite([*state.network.parameters(), *statistics, *checkpoint.optimizer.values()]):
-        raise _diverged("The weights", state, stage.run)
-    if not stage.is_fold and (checkpoint.is_last or state.course.served_step == state.step):
-        with evaluating(state.network), seeded(state):
-            state.info = assess(stage.job, state.predictor, state.device, stage.out_of_fold)
-        checkpoint = state.checkpoint()
-    if log.file:
-        log.file.sync()
-    stage.run.save(checkpoint)
+    for tensor in (*state.network.parameters(), *statistics, *state.slots().values()):
+        is_real = tensor.is_floating_point() and tensor.numel()
+        if is_real and not all(map(math.isfinite, torch.aminmax(tensor.detach()))):
+            raise diverged("The weights", state.step, stage.run)
 
 
-def _all_finite(tensors: Iterable[Tensor]) -> bool:
-    real = (tensor.detach() for tensor in tensors if tensor.is_floating_point() and tensor.numel())
-    return all(math.isfinite(bound) for tensor in real for bound in torch.aminmax(tensor))
-
-
-def _finite(loss: Tensor, state: TrainState, run: Run) -> float:
-    if not math.isfinite(value := loss.item()):
-        raise _diverged("The loss", state, run)
-    return value
-
-
-def _diverged(what: str, state: TrainState, run: Run) -> CheckFailed:
-    saved = list(run.checkpoints())
-    kept = f"The last good checkpoint, of step {saved[-1]:,}, is kept." if saved else "Nothing was saved yet."
-    return CheckFailed(
-        f"{what} turned NaN or infinite by step {state.step:,}. {kept} Try a lower optimizer.learning_rate."
-    )
+@contextmanager
+def _noted_signals() -> Iterator[list[int]]:
+    """Note Ctrl-C, SIGTERM or a closed terminal instead of dying. Only the main thread can receive a signal."""
+    noted: list[int] = []
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # Not under nohup.
+        numbers.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
+    previous = {number: signal.signal(number, lambda number, _frame: noted.append(number)) for number in numbers}
+    try:
+        yield noted
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -4,69 +4,64 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from msgspec.structs import replace
 from torch import Tensor
 
 from torchcorn.errors import InputError, some_of
 from torchcorn.model.parts import head_keys
-from torchcorn.model.user_module import ModuleSource, blank_images, make_network
+from torchcorn.model.user_module import blank_images, make_network
 from torchcorn.recipe.files import RecipeSource, differences, earlier_forms, load_recipe
 from torchcorn.recipe.idle import refuse_idle_keys
 from torchcorn.recipe.settings import Recipe
 from torchcorn.runs.card import ModelCard, RunInfo
-from torchcorn.runs.checkpoint import Checkpoint, Course, read_checkpoint
+from torchcorn.runs.checkpoint import Checkpoint, read_checkpoint
+from torchcorn.runs.course import Course
 from torchcorn.runs.folder import Run, open_checkpoint
+from torchcorn.training.stage import Stage
 
 logger = logging.getLogger(__name__)
 
 # These change when a run stops, what it writes or how it computes, but not what it computes. The labels themselves
-# are compared with the rest of the data, wherever their file lies.
+# are compared with the rest of the data, wherever their file lies. What the run started from is history.
 _FREE_KEYS = {
     *(f"train.{key}" for key in ("steps", "log_every", "save_every", "evaluate_every", "keep", "kernels")),
-    *("data.labels", "data.quantity"),
+    *("data.labels", "data.quantity", "train.start_from"),
 }
 
 
-def saved_checkpoint(run: Run) -> Checkpoint | None:
-    saved = run.newest()
-    if saved is None and run.origin_file.exists():
-        raise InputError(f"{run.path} was imported, and has no usable checkpoint left. Import it again.")
-    return saved
-
-
-def recipe_for(
-    run: Run, stored: RunInfo | None, source: RecipeSource, overrides: Sequence[str], has_module: bool
-) -> Recipe:
-    """The recipe to train with, which must fit a run that has begun. A refusal comes before any packing."""
-
-    def load(form: RecipeSource) -> Recipe:
-        recipe = load_recipe(form, overrides)
-        if stored and stored.data:  # What the run started from is history, wherever that lies now.
-            recipe = replace(recipe, train=replace(recipe.train, start_from=stored.recipe.train.start_from))
-        return replace(recipe, model=replace(recipe.model, layers=())) if has_module else recipe
-
-    if stored is None or stored.data is None:
-        recipe = load(source)
-        if has_module and (typed := [override for override in overrides if "model.layers" in override.split("=")[0]]):
-            raise InputError(f"{typed[0]} does nothing, as your own module takes the place of the recipe's layers.")
-        if not (has_module or recipe.model.layers):
-            raise InputError("The recipe has no model.layers. Add them, or give your own module: --module, or module=.")
-        if stored and recipe.train.start_from:
-            raise InputError(f"train.start_from does nothing in {run.path}, which holds imported weights already.")
-        refuse_idle_keys(recipe, overrides)
-        return recipe
-    if has_module == bool(stored.recipe.model.layers):
-        started = "a recipe's layers, not a module" if has_module else "your own module: give --module, or module="
-        raise InputError(f"{run.path} was started with {started}. For another model, use a new run folder.")
-    for form in earlier_forms(source):
-        with suppress(InputError):
-            if not _changes(stored, recipe := load(form)):
-                return recipe
-    if changes := _changes(stored, recipe := load(source)):
-        listed = "; ".join(f"{key} was {old!r} and is now {new!r}" for key, old, new in changes)
-        raise InputError(f"{run.path} was started with another recipe: {listed}. {_way_out(run)}")
+def new_recipe(source: RecipeSource, overrides: Sequence[str], has_module: bool, is_imported: bool) -> Recipe:
+    """For a run that has not been trained here yet."""
+    recipe = _loaded(source, overrides, has_module)
+    if has_module and (typed := [override for override in overrides if "model.layers" in override.split("=")[0]]):
+        raise InputError(f"{typed[0]} does nothing, as your own module takes the place of the recipe's layers.")
+    if not (has_module or recipe.model.layers):
+        raise InputError("The recipe has no model.layers. Add them, or give your own module: --module, or module=.")
+    if is_imported and recipe.train.start_from:
+        raise InputError("train.start_from does nothing in a run that holds imported weights already.")
+    refuse_idle_keys(recipe, overrides)
     return recipe
+
+
+def same_recipe(run: Run, stored: RunInfo, source: RecipeSource, overrides: Sequence[str], has_module: bool) -> Recipe:
+    """For a run that has begun: the form of `source` that it began with."""
+    if has_module == bool(stored.recipe.model.layers):
+        raise run.started_with("a recipe's layers" if has_module else "your own module: give --module, or module=")
+    for form in earlier_forms(source):
+        with suppress(InputError):  # An override may name a layer that this form lacks.
+            if not _changes(stored, recipe := _loaded(form, overrides, has_module)):
+                break
+    else:
+        if changes := _changes(stored, recipe := _loaded(source, overrides, has_module)):
+            listed = "; ".join(f"{key} was {old!r} and is now {new!r}" for key, old, new in changes)
+            raise run.started_with(f"another recipe (see its recipe.toml): {listed}")
+    return replace(recipe, train=replace(recipe.train, start_from=stored.recipe.train.start_from))
+
+
+def _loaded(source: RecipeSource, overrides: Sequence[str], has_module: bool) -> Recipe:
+    recipe = load_recipe(source, overrides)
+    return replace(recipe, model=replace(recipe.model, layers=())) if has_module else recipe
 
 
 def _changes(stored: RunInfo, asked: Recipe) -> list[tuple[str, object, object]]:
@@ -76,69 +71,53 @@ def _changes(stored: RunInfo, asked: Recipe) -> list[tuple[str, object, object]]
         free = free - {"train.evaluate_every"} | {"train.patience"}
     if new.train.folds is None or new.train.folds == (old.train.folds or 0):
         free.add("train.folds")
+    if old.train.folds and not (new.data.validation or new.data.validation_first):  # As in its recipe.toml.
+        free |= {"data.validation", "data.validation_first"}
     if old.data.test_share == new.data.test_share and not (old.train.folds and (old.data.test or new.data.test)):
         free.add("data.test")
     return [change for change in differences(old, new) if change[0] not in free]
 
 
-def first_checkpoint(run: Run, info: RunInfo, module: ModuleSource | None, has_transform: bool) -> Checkpoint:
+def first_checkpoint(stage: Stage) -> Checkpoint:
     """Step 0. All the models of a cross-validation start from the same one."""
+    run, info = stage.run, stage.job.info
     if run.fold(1).checkpoints() and run.fold_start_file.exists():
-        return starting_point(run, read_checkpoint(run.fold_start_file), info, module, has_transform)
-    network = make_network(info, module)
+        return resumed(stage, read_checkpoint(run.fold_start_file))
+    network = make_network(info, stage.module)
     weights = network.state_dict()
     if source := info.recipe.train.start_from:
         card = replace(info.card, classes=(*info.card.classes, ""), value_count=info.card.value_count + 1)
-        head = head_keys(network, blank_images(info), lambda: make_network(replace(info, card=card), module, False))
+        wider = partial(make_network, replace(info, card=card), stage.module, fresh=False)
+        head = head_keys(network, blank_images(info), wider)
         weights |= _carried_weights(open_checkpoint(source), weights, head, info.card, source)
-    return Checkpoint(0, info, weights, course=Course(has_transform=has_transform))
+    return Checkpoint(0, info, weights, course=Course(has_transform=stage.transform is not None))
 
 
-def starting_point(
-    run: Run, saved: Checkpoint, info: RunInfo, module: ModuleSource | None, has_transform: bool
-) -> Checkpoint:
+def resumed(stage: Stage, saved: Checkpoint) -> Checkpoint:
+    """`saved`, with the settings that it goes on under."""
+    run, info, has_transform = stage.run, stage.job.info, stage.transform is not None
     if saved.step > info.recipe.last_step:
         raise InputError(
             f"{run.path} is at step {saved.step:,}, past this recipe's last step, {info.recipe.last_step:,}. "
             "To go on, raise it with --set train.steps=N."
         )
     if saved.info.data is None:
-        return dataclasses.replace(_adopt_import(run, saved, info, module), course=Course(has_transform=has_transform))
-    _check_same_data(run, saved.info, info)
+        return _adopt_import(stage, saved)
     if saved.course.has_transform != has_transform:
-        started = "without a transform" if has_transform else "with a transform, so give that again"
-        raise InputError(f"{run.path} was started {started}. {_way_out(run)}")
+        raise run.started_with("no transform" if has_transform else "a transform, so give that again")
     return dataclasses.replace(saved, info=replace(info, assessment=saved.info.assessment))
 
 
-def _way_out(run: Run) -> str:
-    return f"For a change, use a new run folder; --set train.start_from={run.path} carries the weights over."
-
-
-def _check_same_data(run: Run, old: RunInfo, new: RunInfo) -> None:
-    if old.data is None or new.data is None:
-        return
-    if old.card.classes != new.card.classes:
-        difference = f"the classes were {list(old.card.classes)} and are now {list(new.card.classes)}"
-    elif old.data.count != new.data.count:
-        difference = f"it trained on {old.data.count:,} records, and now there are {new.data.count:,}"
-    elif old.card != new.card:
-        difference = "; ".join(f"{key} was {a} and is now {b}" for key, a, b in differences(old.card, new.card))
-    elif old.data.fingerprint != new.data.fingerprint:
-        difference = "the training records differ in content or order"
-    else:
-        return
-    raise InputError(f"{run.path} was started with other data ({old.data.source}): {difference}. {_way_out(run)}")
-
-
-def _adopt_import(run: Run, saved: Checkpoint, info: RunInfo, module: ModuleSource | None) -> Checkpoint:
+def _adopt_import(stage: Stage, saved: Checkpoint) -> Checkpoint:
     """An imported recipe is there to be edited, so any edit is accepted that the weights still fit."""
-    needed = {name: tensor.shape for name, tensor in make_network(info, module, fresh=False).state_dict().items()}
+    info = stage.job.info
+    needed = {name: tensor.shape for name, tensor in make_network(info, stage.module, False).state_dict().items()}
     held = {name: tensor.shape for name, tensor in saved.weights.items()}
     if misfits := sorted(name for name in needed | held if needed.get(name) != held.get(name)):
-        raise InputError(f"The weights imported into {run.path} do not fit this recipe at: {some_of(misfits)}.")
-    same_optimizer = saved.info.recipe.optimizer.type == info.recipe.optimizer.type
-    return dataclasses.replace(saved, info=info, optimizer=saved.optimizer if same_optimizer else {})
+        raise InputError(f"The weights imported into {stage.run.path} do not fit this recipe at: {some_of(misfits)}.")
+    slots = saved.optimizer if saved.info.recipe.optimizer.type == info.recipe.optimizer.type else {}
+    course = Course(has_transform=stage.transform is not None)
+    return dataclasses.replace(saved, info=info, optimizer=slots, course=course)
 
 
 def _carried_weights(

@@ -12,16 +12,10 @@ from torchcorn.data.samples import Samples
 from torchcorn.kernels.accelerate import accelerate
 from torchcorn.model.parts import MaskedDropout, start_training
 from torchcorn.model.predictor import Predictor
-from torchcorn.model.user_module import (
-    ModuleSource,
-    blank_images,
-    check_fit,
-    make_network,
-    restore_buffers,
-    unsaved_buffers,
-)
+from torchcorn.model.user_module import ModuleSource, blank_images, make_network, restored_network, unsaved_buffers
 from torchcorn.runs.card import RunInfo
-from torchcorn.runs.checkpoint import Checkpoint, Course
+from torchcorn.runs.checkpoint import Checkpoint
+from torchcorn.runs.course import Course
 from torchcorn.training.arithmetic import MovingAverage
 from torchcorn.training.optimizer import l2_rates, make_optimizer, make_scheduler
 from torchcorn.training.team import ALONE, Team
@@ -44,22 +38,34 @@ class TrainState:
     step: int
     adam_updates: int  # Differs from `step` only where an imported checkpoint's Adam started later.
     course: Course
+    settled_step: int = -1  # The step at which the averaged weights' buffers were last measured.
+
+    @property
+    def is_last(self) -> bool:
+        return self.course.ends_at(self.step, self.info.recipe)
+
+    @property
+    def is_best(self) -> bool:
+        """With `train.patience`, whether this step has just become the run's model."""
+        return self.course.served_step == self.step
 
     @property
     def predictor(self) -> Predictor:
         """On the averaged weights, where the recipe keeps any. It shares them, and does not copy."""
         return Predictor(self.average.model if self.average else self.network, self.info)
 
-    def checkpoint(self) -> Checkpoint:
-        slots = {
+    def slots(self) -> dict[str, Tensor]:
+        return {
             f"{name}/{slot}": value
             for name, parameter in self.network.named_parameters()
             for slot, value in self.optimizer.state.get(parameter, {}).items()
             if value is not None
         }
+
+    def checkpoint(self) -> Checkpoint:
         weights, averages = self.network.state_dict(), self.average.model.state_dict() if self.average else {}
         course = replace(self.course, adam_updates=self.adam_updates)
-        return Checkpoint(self.step, self.info, weights, averages, slots, unsaved_buffers(self.network), course)
+        return Checkpoint(self.step, self.info, weights, averages, self.slots(), unsaved_buffers(self.network), course)
 
 
 def initial_checkpoint(info: RunInfo, module: ModuleSource | None = None) -> Checkpoint:
@@ -73,11 +79,7 @@ def restore_state(
     """New and resumed runs both start here, so that they cannot differ."""
     info, recipe = checkpoint.info, checkpoint.info.recipe
     dtype = getattr(torch, recipe.train.weight_type)
-    network = make_network(info, module, fresh=False).to(device, dtype)
-    if module is not None:
-        check_fit(network, checkpoint.weights)
-    network.load_state_dict(checkpoint.weights)
-    restore_buffers(network, checkpoint.buffers)
+    network = restored_network(checkpoint, "raw", module).to(device)
     start_training(network, recipe.model.freeze)
     average = None
     if recipe.average.decay:

@@ -13,7 +13,7 @@ from torchcorn.data.randomness import Stream, borrowed_generators, generator
 from torchcorn.model.pixels import normalise
 from torchcorn.model.user_module import require_shape
 from torchcorn.training.arithmetic import l2_penalty, set_adam_epsilon
-from torchcorn.training.orthogonal import orthogonalise_gradients
+from torchcorn.training.optimizer import orthogonalise_gradients
 from torchcorn.training.state import TrainState
 from torchcorn.training.team import ALONE, Team
 

@@ -125,7 +125,10 @@ def join_team(device: torch.device) -> Iterator[Team]:
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
         try:
-            yield Team(rank, size)
+            with warnings.catch_warnings():
+                # A filter with one input channel has the same memory under two spellings of its strides.
+                warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
+                yield Team(rank, size)
         finally:
             distributed.destroy_process_group()
 

@@ -2,15 +2,14 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from torchcorn.data.batches import Transform
-from torchcorn.data.opening import DataSource
 from torchcorn.errors import InputError
 from torchcorn.evaluation.scores import brief, gives_one_answer, out_of_fold_scores
 from torchcorn.model.devices import full_float32, open_device, warn_if_bfloat16_is_slow
@@ -18,13 +17,17 @@ from torchcorn.model.footprint import refuse_giant_images, refuse_if_too_large
 from torchcorn.model.parts import learning_norms, start_training
 from torchcorn.model.user_module import ModuleSource, make_network
 from torchcorn.recipe.files import RecipeSource
+from torchcorn.records.sources.locate import Source
 from torchcorn.runs.card import RunInfo
+from torchcorn.runs.checkpoint import Checkpoint
 from torchcorn.runs.folder import Run, open_checkpoint
+from torchcorn.training.assessment import scored_row, team_outputs
+from torchcorn.training.folds import cross_validate
 from torchcorn.training.job import Job, prepare_job
-from torchcorn.training.log import Listener, Log
-from torchcorn.training.loop import Means, Stage, scored_row, team_outputs
-from torchcorn.training.resume import first_checkpoint, recipe_for, saved_checkpoint, starting_point
-from torchcorn.training.stages import cross_validate, trained
+from torchcorn.training.log import Log
+from torchcorn.training.loop import run_loop
+from torchcorn.training.resume import first_checkpoint, new_recipe, resumed, same_recipe
+from torchcorn.training.stage import Listener, Stage
 from torchcorn.training.state import TrainState, restore_state
 from torchcorn.training.team import Team, join_team
 
@@ -35,7 +38,7 @@ _COLLAPSE_SAMPLES = 128
 
 def train(
     recipe: RecipeSource,
-    data: DataSource,
+    data: Source,
     run: str | os.PathLike[str],
     overrides: Iterable[str] = (),
     on_metrics: Listener | None = None,
@@ -55,78 +58,93 @@ def train(
     with ExitStack() as stack:
         stack.enter_context(full_float32(target))
         team = stack.enter_context(join_team(target))
-        means = Means(team, target, module, transform, on_metrics)
         team.from_leader(lambda: stack.enter_context(folder.lock()))
-        saved = team.from_leader(lambda: saved_checkpoint(folder))
-        stored = saved.info if saved else team.from_leader(lambda: _first_fold(folder))
-        settings = recipe_for(folder, stored, recipe, overrides, module is not None)
+        saved, stored = team.from_leader(lambda: _what_is_stored(folder))
+        if stored and stored.data:
+            settings = same_recipe(folder, stored, recipe, overrides, has_module=module is not None)
+        else:
+            settings = new_recipe(recipe, overrides, has_module=module is not None, is_imported=stored is not None)
         refuse_giant_images(settings, target)
-        imported_card = stored.card if stored and folder.origin_file.exists() else None
-        job = prepare_job(settings, data, folder.packed_folder, imported_card, team, stored, overrides)
-        _refuse_what_cannot_train(job, means)
-        given = (job.info, module, transform is not None)
-        first = partial(team.from_leader, partial(first_checkpoint, folder, *given))
-        starts = [starting_point(folder, saved, *given) if saved else first()]
-        saved = None  # Or its tensors would be held to the end.
+        job = prepare_job(settings, data, folder.packed_folder, team, stored, overrides)
+        stage = Stage(job, folder, team, target, module, transform, on_metrics)
+        _refuse_what_cannot_train(stage)
+
+        start = resumed(stage, saved) if saved else team.from_leader(lambda: first_checkpoint(stage))
         _introduce(job)
-        out_of_fold = None
-        if job.folds and not starts[0].is_last:
-            out_of_fold = cross_validate(job, folder, means, first() if starts[0].step else starts[0])
-        with trained(starts, Stage(job, folder, out_of_fold=out_of_fold), means) as (state, log):
-            return _conclude(state, job, folder, means, log)
+        if (folds := job.info.recipe.train.folds) and not start.is_last:
+            first = team.from_leader(lambda: first_checkpoint(stage)) if saved and saved.info.data else start
+            stage = replace(stage, out_of_fold=cross_validate(stage, folds, first))
+            del first
+        state = stage.state_from(start)
+        del saved, start  # Or their tensors would be held to the end.
+        if not state.step:
+            logger.info("The network has %s weights.", f"{sum(part.numel() for part in state.network.parameters()):,}")
+        log = stack.enter_context(Log(state, stage))
+        run_loop(state, stage, log)
+        return _conclude(state, stage, log)
 
 
-def _first_fold(run: Run) -> RunInfo | None:
-    checkpoint = run.fold(1).newest()
-    return checkpoint.info if checkpoint else None
+def _what_is_stored(run: Run) -> tuple[Checkpoint | None, RunInfo | None]:
+    """The checkpoint to resume from, and how the run began, which until the folds are done only they can say."""
+    saved = run.newest()
+    if saved is None and run.origin_file.exists():
+        raise InputError(f"{run.path} was imported, and has no usable checkpoint left. Import it again.")
+    if saved and saved.info.data:
+        return saved, saved.info
+    begun = next(filter(None, map(Run.newest, run.folds())), saved)
+    return saved, begun.info if begun else None
 
 
-def _conclude(state: TrainState, job: Job, run: Run, means: Means, log: Callable[[], Log]) -> dict[str, Any]:
-    reached, team = state.step, means.team
-    if state.course.served_step not in (None, reached):
-        state = restore_state(team.from_leader(lambda: open_checkpoint(run.path)), means.device, means.module)
-    test = scored_row(state, job.test, "test", team) if job.test else None
-    if test is None and (folded := team.from_leader(lambda: out_of_fold_scores(state.info))):
-        test = {"step": state.step, "split": "test", **brief(folded)}
-    if test:
-        log().add(test)
-    best, collapsed = state.course.served_step, _collapsed(state, job, team)
-    return {"run": str(run.path), "step": reached, "best_step": best, "collapsed": collapsed, "test": test}
-
-
-def _refuse_what_cannot_train(job: Job, means: Means) -> None:
-    recipe, team = job.info.recipe, means.team
-    if recipe.train.precision == "float64" and means.device.type == "mps":
+def _refuse_what_cannot_train(stage: Stage) -> None:
+    info, recipe, ranks = stage.job.info, stage.job.info.recipe, stage.team.size
+    if recipe.train.precision == "float64" and stage.device.type == "mps":
         raise InputError("MPS has no float64. Use train.precision=float32 or --device cpu.")
     if recipe.train.precision == "bfloat16":
-        warn_if_bfloat16_is_slow(means.device)
-    if job.info.card.value_count > 1:
-        raise InputError(f"This model gives {job.info.card.value_count} values for an image, and training takes one.")
-    if recipe.train.patience and not job.validation:
+        warn_if_bfloat16_is_slow(stage.device)
+    if recipe.train.patience and not stage.job.validation:
         raise InputError(
             "train.patience needs a validation split, and this run has none. Hold one out with "
             "--set data.validation=0.2; the test split never chooses a model."
         )
-    network = make_network(job.info, means.module, fresh=False)
+    network = make_network(info, stage.module, fresh=False)
     start_training(network, recipe.model.freeze)
-    if recipe.train.batch_size < (least := team.size * (2 if learning_norms(network) else 1)):
+    if recipe.train.batch_size < (least := ranks * (2 if learning_norms(network) else 1)):
         raise InputError(
             f"train.batch_size is {recipe.train.batch_size}, but must be at least {least}: "
             "each process needs one image, or two with batch normalisation."
         )
-    refuse_if_too_large(network, job.info, -(-recipe.train.batch_size // team.size), means.device)
+    refuse_if_too_large(network, info, -(-recipe.train.batch_size // ranks), stage.device)
 
 
 def _introduce(job: Job) -> None:
-    card = job.info.card
+    card, recipe, layout = job.info.card, job.info.recipe, job.train.dataset.layout
+    if layout.form != "packed":  # Records may hold several keys that would do.
+        logger.info("Images come from %s, and labels from %s.", layout.image_key, layout.label_key)
     logger.info(
         "%s training, %s validation and %s test records of %s; %s; %s steps%s.",
         *(f"{len(samples or ()):,}" for samples in (job.train, job.validation, job.test)),
         "x".join(map(str, card.shape)),
         f"{len(card.classes)} classes" if card.classes else "regression",
-        f"{job.info.recipe.last_step:,}",
-        f" for each of {job.folds} folds, and then on all the records" if job.folds else "",
+        f"{recipe.last_step:,}",
+        f" for each of {recipe.train.folds} folds, and then on all the records" if recipe.train.folds else "",
     )
+
+
+def _conclude(state: TrainState, stage: Stage, log: Log) -> dict[str, Any]:
+    reached, job, team = state.step, stage.job, stage.team
+    if state.course.served_step not in (None, reached):
+        best = team.from_leader(lambda: open_checkpoint(stage.run.path))
+        state = restore_state(best, stage.device, stage.module)
+    test = scored_row(state, job.test, "test", team) if job.test else None
+    if test is None and (folded := team.from_leader(lambda: out_of_fold_scores(state.info))):
+        test = {"step": state.step, "split": "test", **brief(folded)}
+    if test:
+        log.add(test)
+    collapsed = _collapsed(state, job, team)
+    if log.failure:
+        raise log.failure
+    best_step = state.course.served_step
+    return {"run": str(stage.run.path), "step": reached, "best_step": best_step, "collapsed": collapsed, "test": test}
 
 
 def _collapsed(state: TrainState, job: Job, team: Team) -> bool:

@@ -1,14 +1,16 @@
-"""Cross-validation by sample: when it is used, and which fold each image is in."""
+"""Which training samples are held out: a validation share, or each fold of a cross-validation in turn."""
 
+import logging
 from collections.abc import Collection
 
 import numpy as np
 
-from torchcorn.data.opening import bound_together
 from torchcorn.data.samples import Samples
 from torchcorn.errors import InputError
-from torchcorn.packing.split import random_stream
-from torchcorn.recipe.settings import Recipe
+from torchcorn.packing.split import hold_out, merge_groups, random_stream
+from torchcorn.recipe.settings import Data, Recipe
+
+logger = logging.getLogger(__name__)
 
 FEW_SAMPLES = 200
 DEFAULT_FOLDS = 5
@@ -40,3 +42,28 @@ def assign_folds(samples: Samples, folds: int, seed: int) -> np.ndarray:
     fold_of = np.empty(len(means), np.int64)
     fold_of[np.lexsort((random.permutation(len(means)), means))] = dealt[: len(means)]
     return fold_of[members]
+
+
+def bound_together(samples: Samples) -> np.ndarray:
+    """Group numbers that no split may divide: a lot stays together, and so do copies of a record."""
+    copies = samples.dataset.records.shards.checksums[samples.records]
+    return copies if samples.lot_names is None else merge_groups(copies, samples.lots.tolist())
+
+
+def split_off_validation(samples: Samples, settings: Data) -> tuple[Samples, Samples | None]:
+    """Training and validation samples, for data that has no validation split of its own."""
+    if settings.validation_first:
+        held = np.arange(len(samples)) < settings.validation_first
+        if held.all():
+            raise InputError(
+                f"data.validation_first holds out {settings.validation_first:,} records, but there are only "
+                f"{len(samples):,}. Lower it with --set data.validation_first=0."
+            )
+    elif settings.validation:
+        held = hold_out(samples.targets, settings.validation, settings.split_seed, bound_together(samples))
+        if held.mean() > 2 * settings.validation:
+            logger.info("There are too few samples to spare a validation split, so all of them are trained on.")
+            return samples, None
+    else:
+        return samples, None
+    return (samples.subset(~held), samples.subset(held)) if held.any() else (samples, None)
