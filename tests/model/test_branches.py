@@ -8,7 +8,6 @@ from torch import nn
 
 import torchcorn
 from tests.networks import EVERY_KIND, NETWORKS, layer, write_recipe
-from torchcorn.model.network import free_name
 from torchcorn.recipe.layers import KINDS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -99,10 +98,3 @@ def test_children_can_be_replaced_and_added(build):
 def test_a_network_that_cannot_be_built_says_why(build, layers, message):
     with pytest.raises(torchcorn.InputError, match=message):
         build([*layers, layer("dense")])
-
-
-@pytest.mark.parametrize("text", ["", "input", "class", "1st/conv:0", "forward", "a" * 500, "层", "taken", "_x"])
-def test_any_text_gives_a_name_that_builds(build, text):
-    name = free_name(text, {"taken"})
-    assert name != "taken"
-    assert f"{name}.weight" in build([layer("dense", name)]).state_dict()

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+import rich.progress  # noqa: F401  It draws from `random` as it is imported.
 import torch
 from torch import nn
 from torchvision.transforms import v2

@@ -1,8 +1,6 @@
 """A recipe's layers as an ordinary nn.Module."""
 
-import re
-from collections.abc import Container, Sequence
-from itertools import chain, count
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +11,7 @@ from torchcorn.model.pixels import centre_crop, to_range
 from torchcorn.recipe.layer_rules import Weighted, pair
 from torchcorn.recipe.layers import Backbone
 from torchcorn.recipe.settings import Recipe
-from torchcorn.recipe.shapes import Placed, is_layer_name, place_layers
+from torchcorn.recipe.shapes import Placed, place_layers
 
 # Attributes of a Network, and of its forms in TorchScript, fx and source, beyond those of its class.
 _OWN_NAMES = {
@@ -51,7 +49,7 @@ class Network(nn.ModuleDict):
         (self.black, self.white), self.standardised = recipe.input.range, recipe.input.standardise
         self.register_buffer("weight_like", torch.zeros(()), persistent=False)  # Follows `to`, also in TorchScript.
         for placed in self.plan:
-            if _is_taken(placed.name):
+            if placed.name in _OWN_NAMES or hasattr(Network, placed.name):
                 raise InputError(f"A layer cannot be named {placed.name}, as torch modules use that name themselves.")
             self[placed.name] = _make_layer(placed, fresh)
 
@@ -78,18 +76,6 @@ class Network(nn.ModuleDict):
             for placed in self.plan
             if isinstance(placed.layer, Weighted) and placed.layer.l2
         ]
-
-
-def free_name(text: str, taken: Container[str] = ()) -> str:
-    """The valid layer name that is nearest to any text, and not among `taken`."""
-    stem = re.sub("[^A-Za-z0-9]+", "_", text).strip("_")[-90:]
-    stem = stem if stem[:1].isalpha() else f"layer_{stem}".rstrip("_")
-    names = chain([stem], (f"{stem}_{number}" for number in count(2)))
-    return next(name for name in names if is_layer_name(name) and not _is_taken(name) and name not in taken)
-
-
-def _is_taken(name: str) -> bool:
-    return name in _OWN_NAMES or hasattr(Network, name)
 
 
 def _make_layer(placed: Placed, fresh: bool) -> nn.Module:

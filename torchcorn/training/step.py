@@ -1,7 +1,7 @@
 """One update, with no I/O."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -86,14 +86,12 @@ def seeded(state: TrainState, rank: int = 0) -> Iterator[None]:
         yield
 
 
-def _surroundings(state: TrainState, team: Team) -> AbstractContextManager[object]:
-    recipe = state.info.recipe
-    is_plain = recipe.train.precision != "bfloat16" and state.dropout and not recipe.model.has_backbone
-    return nullcontext() if is_plain else _autocast_and_seed(state, team)
-
-
 @contextmanager
-def _autocast_and_seed(state: TrainState, team: Team) -> Iterator[None]:
-    is_bfloat16 = state.info.recipe.train.precision == "bfloat16"
+def _surroundings(state: TrainState, team: Team) -> Iterator[None]:
+    recipe = state.info.recipe
+    is_bfloat16 = recipe.train.precision == "bfloat16"
+    if state.dropout and not (is_bfloat16 or recipe.model.has_backbone):
+        yield  # A recipe's own layers draw nothing, and a small network would feel the seeding.
+        return
     with torch.autocast(state.device.type, torch.bfloat16, enabled=is_bfloat16), seeded(state, team.rank):
         yield
