@@ -7,7 +7,7 @@ import pytest
 @pytest.fixture(scope="session")
 def run_programs(tensorflow_python, tmp_path_factory):
     def run(first, last):
-        folder, script = tmp_path_factory.mktemp("programs"), Path(__file__).with_name("graph_programs.py")
+        folder, script = tmp_path_factory.mktemp("programs"), Path(__file__).with_name("graph_programs")
         done = subprocess.run(
             [tensorflow_python, script, folder, str(first), str(last)], capture_output=True, text=True
         )
@@ -19,5 +19,5 @@ def run_programs(tensorflow_python, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def programs(run_programs):
-    """A folder for each named program in graph_programs.py, and for its first 16 random ones."""
+    """A folder for each named program in graph_programs, and for its first 16 random ones."""
     return run_programs(0, 16)

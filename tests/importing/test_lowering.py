@@ -144,6 +144,7 @@ def test_what_trains_otherwise_is_listed(programs, tmp_path, name, words):
         ("python_code", r"PyFunc \(flip\): it is Python code.* --input flip"),
         ("mixes_images", "mixes the images of a batch"),
         ("normalised_by_the_batch", "batch_norm1, and keeps no moving averages.* --data"),
+        ("unknown_preparation", r"Tan \(Tan\).* also holds Roll.* --input rolled,"),
         ("noisy", "RandomStandardNormal"),
         ("random_depth", "chooses among layers at random"),
         ("fed_gain", "depends on gain, which is fed"),

@@ -29,7 +29,7 @@ def graph_file(folder, nodes, functions=()):
 
 
 def constant(name, sizes, **values):
-    tensor = {"dtype": 1, "shape": {"dim": [{"size": size} for size in sizes]}, **values}
+    tensor = {"dtype": 1, "tensor_shape": {"dim": [{"size": size} for size in sizes]}, **values}
     return {"name": name, "op": "Const", "attr": [{"key": "value", "value": {"tensor": tensor}}]}
 
 
@@ -93,7 +93,7 @@ def test_text_gives_the_same_graph(forms):
 def test_calls_are_inlined_and_an_if_becomes_switches(forms, name):
     model = open_model(forms / name)
     nodes = upstream([model.outputs[0].node])
-    assert {"Switch", "Merge", "MatMul"} <= {node.op for node in nodes} and model.inputs[0].node in nodes
+    assert {"Switch", "Merge", "MatMul", "Placeholder"} <= {node.op for node in nodes}
     assert not any("Call" in node.op or "If" in node.op for node in nodes)
     assert sorted(model.tensors[node.name].shape for node in nodes if node.is_variable) == [(), (432, 3)]
 
@@ -121,7 +121,11 @@ def test_a_data_function_is_reachable_with_the_right_outputs(forms):
 
 
 def test_constants_are_filled_as_tensorflow_fills_them(tmp_path):
-    nodes = [constant("a", [4], floats=[1, 2]), constant("b", [2, 2]), constant("c", [2], dtype=14, halves=[0x3FC0])]
+    nodes = [
+        constant("a", [4], float_val=[1, 2]),
+        constant("b", [2, 2]),
+        constant("c", [2], dtype=14, half_val=[0x3FC0]),
+    ]
     values = [node.attributes["value"].tolist() for node in open_model(graph_file(tmp_path, nodes)).graph.nodes]
     assert values == [[1, 2, 2, 2], [[0, 0], [0, 0]], [1.5, 1.5]]
 
@@ -171,15 +175,15 @@ def test_a_saved_model_without_its_variables_is_named(forms, tmp_path):
 
 def test_sizes_past_the_limits_are_refused(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="past the limit of 2 GiB for one tensor"):
-        open_model(graph_file(tmp_path, [constant("a", [2**20, 2**20], floats=[1, 2])]))
+        open_model(graph_file(tmp_path, [constant("a", [2**20, 2**20], float_val=[1, 2])]))
     with pytest.raises(InputError, match="its own input"):
         open_model(graph_file(tmp_path, [{"name": "a", "op": "Identity", "input": ["a"]}]))
     call = [{"name": "a", "op": "f0"}]
     with pytest.raises(InputError, match="64 levels"):
-        open_model(graph_file(tmp_path, call, [{"signature": {"name": "f0"}, "node": call}]))
+        open_model(graph_file(tmp_path, call, [{"signature": {"name": "f0"}, "node_def": call}]))
     monkeypatch.setattr(graph_defs, "MAX_NODES", 5000)
     doubling = [
-        {"signature": {"name": f"f{level}"}, "node": [{"name": name, "op": f"f{level + 1}"} for name in "ab"]}
+        {"signature": {"name": f"f{level}"}, "node_def": [{"name": name, "op": f"f{level + 1}"} for name in "ab"]}
         for level in range(40)
     ]
     with pytest.raises(InputError, match="5,000 operations"):

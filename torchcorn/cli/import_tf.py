@@ -44,7 +44,7 @@ def command(checkpoint: Path, run: Path, as_json: bool, **options: Any) -> None:
     MODEL is a Saver checkpoint (its folder, its prefix or any of its files), a frozen graph, a SavedModel or a Keras
     file.
     """
-    from torchcorn.importing.evidence import evidence_lines
+    from torchcorn.importing.evidence import evidence_table
     from torchcorn.importing.import_tf import UNSAID_HEADING, import_tf
 
     imported = import_tf(checkpoint, run, **options)
@@ -54,10 +54,10 @@ def command(checkpoint: Path, run: Path, as_json: bool, **options: Any) -> None:
     if len(imported.variables) <= _MOST_LISTED:  # The recipe's `tf_names` have them all.
         print_table(["here", "in TensorFlow"], imported.variables.items())
     parts = ["weights", *["averages"] * imported.averages, *["optimizer state"] * imported.optimizer_slots]
-    lines = [
-        *["On the data:"] * bool(imported.evidence),
-        *evidence_lines(imported.evidence),
-        *[f"The outputs are, in order: {some_of(imported.classes, 30)}"] * bool(imported.evidence and imported.classes),
+    lines = f"On the data:{evidence_table(imported.evidence)}".split("\n") if imported.evidence else []
+    if imported.evidence and imported.classes != tuple(map(str, range(len(imported.classes)))):
+        lines.append(f"The outputs are, in order: {some_of(imported.classes, 30)}")
+    lines += [
         f"Imported {', '.join(parts)} at step {imported.step:,} from {imported.source}",
         f"Images are {'x'.join(map(str, imported.shape))}. The recipe is {imported.run / 'recipe.toml'}",
         *[f"{UNSAID_HEADING}:"] * bool(imported.unsaid),

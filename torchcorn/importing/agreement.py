@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from torchcorn.errors import InputError
-from torchcorn.importing.preparation import USUAL_RANGES, Preparation
+from torchcorn.importing.preparation import USUAL_RANGES, Image, Preparation, stated_shape
 from torchcorn.importing.recovery import Head, Recovered, recover_recipe
 from torchcorn.importing.tracing.graph_layers import FoundNetwork
 from torchcorn.importing.tracing.graph_training import FoundTraining
@@ -25,7 +25,7 @@ _NO_EFFECT = ("name", "inputs", "tf_names", "std", "bias", "l2", "decay", "varia
 _WAY_OUT = "Correct the recipe, or import without one to get the graph's own."
 
 
-def same_layers(recipe: Recipe, shape: tuple[int, int, int], recovered: Recovered) -> dict[str, str]:
+def same_layers(recipe: Recipe, shape: Image, recovered: Recovered) -> dict[str, str]:
     """The recipe's name for each layer of the graph's that has an effect in prediction."""
     if recipe.model.task != recovered.recipe.model.task:
         raise InputError(f"The recipe is for {recipe.model.task}, but the graph is not. {_WAY_OUT}")
@@ -39,7 +39,8 @@ def same_layers(recipe: Recipe, shape: tuple[int, int, int], recovered: Recovere
     for own, other in zip_longest(ours, theirs):
         if own is None or other is None or own[1] != other[1]:
             raise InputError(f"The recipe does not fit the graph: {_difference(own, other)}. {_WAY_OUT}")
-        named, true = (set(getattr(placed.layer, "tf_names", ())) for placed in (own[0], other[0]))
+        named = set(getattr(own[0].layer, "tf_names", ()))
+        true = {each.name for key, each in recovered.weights.items() if key.startswith(f"{other[0].name}.")}
         if named - true and named <= {each.name for each in recovered.weights.values()}:
             raise InputError(
                 f"The recipe does not fit the graph: it gives {own[0].name} the variables {', '.join(sorted(named))}, "
@@ -62,15 +63,12 @@ def fitted_recipe(recipe: Recipe, network: FoundNetwork, head: Head) -> dict[str
     )
 
 
-def recipe_shape(recipe: Recipe, recovered: Recovered) -> tuple[Recipe, tuple[int, int, int]]:
+def recipe_shape(recipe: Recipe, recovered: Recovered) -> tuple[Recipe, Image]:
     """The recipe with the range that was settled and the images' true size, which raw records keep whatever it says."""
     recipe = replace(recipe, input=replace(recipe.input, range=recovered.recipe.input.range))
-    own, shape = recipe.data.shape or (*pair(recipe.data.size), recipe.data.channels), recovered.shape
-    if (
-        own == shape
-        or (recipe.input.crop and not recovered.recipe.input.crop)
-        or (math.prod(own) == math.prod(shape) and recipe.data.shape)
-    ):
+    own, shape = stated_shape(recipe.data), recovered.shape
+    is_cropped_here = recipe.input.crop and not recovered.recipe.input.crop
+    if own == shape or is_cropped_here or (recipe.data.shape and math.prod(own) == math.prod(shape)):
         return recipe, own
     data = replace(recipe.data, size=shape[:2], channels=1 if shape[2] == 1 else 3, shape=recipe.data.shape and shape)
     return replace(recipe, data=data), shape
@@ -94,12 +92,9 @@ def _effects(plan: tuple[Placed, ...]) -> list[Effect]:
             if key not in _NO_EFFECT or (tag in ("lrn", "pad", "crop", "pick") and key in ("bias", "channels"))
         }
         if isinstance(layer, Filtered | Pool):  # SAME is VALID where it adds nothing.
-            windows = zip(
-                placed.input, reach(layer.kernel, getattr(layer, "dilation", 1)), pair(layer.stride), strict=False
-            )
-            settings["padding"] = (
-                "same" if layer.padding == "same" and any(any(same_padding(*each)) for each in windows) else "valid"
-            )
+            spans = reach(layer.kernel, getattr(layer, "dilation", 1))
+            margins = map(same_padding, placed.input, spans, pair(layer.stride))
+            settings["padding"] = layer.padding if any(map(any, margins)) else "valid"
         settings |= {part: spell(shape) for part, shape in placed.variables.items()}
         settings |= {} if tag == "dense" else {"input": spell(placed.input)}
         found.append((placed, {"type": tag, **settings, "sources": [position[source] for source in placed.sources]}))
@@ -110,13 +105,9 @@ def _effects(plan: tuple[Placed, ...]) -> list[Effect]:
 def _plain(key: str, value: Any) -> Any:
     if key in ("kernel", "stride", "dilation", "size"):
         return spell(pair(value))
-    return (
-        f"{value:.6g}"
-        if isinstance(value, float)
-        else tuple(_plain("", each) for each in value)
-        if isinstance(value, tuple)
-        else value
-    )
+    if isinstance(value, tuple):
+        return tuple(_plain("", each) for each in value)
+    return f"{value:.6g}" if isinstance(value, float) else value
 
 
 def _difference(own: Effect | None, other: Effect | None) -> str:

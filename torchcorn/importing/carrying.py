@@ -1,17 +1,16 @@
 """A TensorFlow model's weights, averages, optimizer and step as a checkpoint of ours."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchcorn.data.samples import batch_size_for
 from torchcorn.errors import InputError, some_of
 from torchcorn.importing.lowering.values import StoredWeight
 from torchcorn.importing.tracing.graph_training import FoundTraining
-from torchcorn.importing.tracing.statistics import measure_statistics
 from torchcorn.model.network import Network
 from torchcorn.model.variables import ENDINGS, Variable, slots_of, variables_of
 from torchcorn.recipe.settings import Recipe
@@ -41,10 +40,8 @@ def network_with(
             continue
         array = (changed or {}).get(variable.key, weights[variable.key].array)
         if not np.isfinite(array).all():
-            raise InputError(
-                f"{weights[variable.key].name} holds NaN or infinity: that training diverged. Use an "
-                "earlier checkpoint."
-            )
+            name = weights[variable.key].name
+            raise InputError(f"{name} holds NaN or infinity: that training diverged. Use an earlier checkpoint.")
         state[variable.key].copy_(variable.to_torch(array.reshape(variable.shape), dtype))
     if unmeasured and (pixels is None or len(pixels) < 2):
         raise InputError(
@@ -55,7 +52,7 @@ def network_with(
         # In the order of their labels, the batches would each be of one class.
         mixed = pixels[torch.from_numpy(np.random.default_rng(0).permutation(len(pixels)))]
         count = math.ceil(len(pixels) / max(batch_size_for(tuple(shape)), _LEAST_BATCH))
-        measure_statistics(network, unmeasured, mixed.tensor_split(count))
+        _measure_statistics(network, unmeasured, mixed.tensor_split(count))
     return network
 
 
@@ -75,19 +72,15 @@ def carry_state(
     if pixels is not None and (measured := sum(variable.key not in weights for variable in variables) // 2):
         unsaid.append(f"the moving averages of {measured} batch norms: they were measured on {len(pixels):,} images")
 
-    averages = _companions("average", ENDINGS["average"], weights, tensors, training)
-    if averages and not recipe.average.decay:
+    averages, averaged = _companions("average", ENDINGS["average"], weights, tensors, training), {}
+    if averages and recipe.average.decay:
+        averaged = network_with(recipe, card.shape, card.outputs, weights, pixels, averages).state_dict()
+    elif averages:
         unsaid.append("the checkpoint's averages: they are left out, because average.decay is 0")
-    elif recipe.average.decay and not averages:
+    elif recipe.average.decay:
         unsaid.append("averages: the checkpoint holds none, so they start from the weights")
-    is_averaged = averages and recipe.average.decay
-    averaged = (
-        network_with(recipe, card.shape, card.outputs, weights, pixels, averages).state_dict() if is_averaged else {}
-    )
     frozen = set(recipe.model.freeze)
-    trained = [
-        each for each in variables if each.is_trained and frozen.isdisjoint((each.key, each.key.rpartition(".")[0]))
-    ]
+    trained = [each for each in variables if each.is_trained and not frozen & {each.key, each.key.rpartition(".")[0]}]
     slots = _optimizer_slots(recipe, trained, weights, tensors, training)
     is_said = any("the optimizer's state" in gap or "the loss, the optimizer" in gap for gap in unsaid)
     if slots_of(recipe) and not slots and not is_said:
@@ -98,9 +91,8 @@ def carry_state(
     if step is None:
         step = updates if updates is not None else step_in_name or 0
         origin = "Adam's count of updates" if updates is not None else "the number in its name" if step else "zero"
-        unsaid += [f"the step: the files hold none, so {origin} stands in for it ({step:,})"] * (
-            step > 0 or not is_said
-        )
+        if step or not is_said:
+            unsaid.append(f"the step: the files hold none, so {origin} stands in for it ({step:,})")
     if slots and recipe.optimizer.type in ("adam", "adamw"):
         slots |= {f"{each.key}/step": torch.tensor(float(step if updates is None else updates)) for each in trained}
     return Checkpoint(step, info, state, averaged, slots)
@@ -110,21 +102,14 @@ def _companions(
     role: str, ending: str, weights: Mapping[str, StoredWeight], tensors: Tensors, training: FoundTraining
 ) -> Tensors:
     """Each weight's average or optimizer slot, by state_dict key, for those that have one."""
-    found, by_ending = {}, dict[str, list[str]]()
-    for name in (name for name in tensors if name.endswith(f"/{ending}") and name.rpartition("/")[0] not in tensors):
-        # An optimizer made inside a variable scope puts that scope before the whole name.
-        for start in (at + 1 for at, letter in enumerate(name) if letter == "/"):
-            by_ending.setdefault(name[start:], []).append(name)
+    # An optimizer made inside a variable scope puts that scope before the whole name.
+    found, scoped = {}, [n for n in tensors if n.endswith(f"/{ending}") and n.rpartition("/")[0] not in tensors]
     for key, weight in weights.items():
-        usual = f"{weight.name}/{ending}"
-        scoped = by_ending.get(usual, [])
-        stated = training.companions.get(weight.name, {}).get(role)
-        name = stated or (usual if usual in tensors or len(scoped) != 1 else scoped[0])
-        if (
-            name in tensors
-            and tensors[name].dtype.kind == "f"
-            and (array := weight.laid_out(tensors[name])) is not None
-        ):
+        name = training.companions.get(weight.name, {}).get(role) or f"{weight.name}/{ending}"
+        if name not in tensors and len(others := [other for other in scoped if other.endswith(f"/{name}")]) == 1:
+            (name,) = others
+        is_float = name in tensors and tensors[name].dtype.kind == "f"
+        if is_float and (array := weight.laid_out(tensors[name])) is not None:
             found[key] = array
     return found
 
@@ -179,3 +164,31 @@ def _adam_updates(recipe: Recipe, tensors: Tensors, training: FoundTraining, ste
             at_least = updates
     # Both powers have vanished, and with them the bias correction, so any count from here on does the same.
     return step if at_least is None else max(at_least, step or 0)
+
+
+def _measure_statistics(network: nn.Module, names: Iterable[str], batches: Iterable[Tensor]) -> None:
+    """Set these batch norms to the mean and variance of all that they are given, with dropout off.
+
+    Each batch goes through on its own statistics, as it did in the original.
+    """
+    totals: dict[nn.Module, tuple[int, Tensor, Tensor]] = {}
+
+    def take(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        x = inputs[0]
+        variance, mean = torch.var_mean(x.transpose(0, 1).flatten(1).double(), 1, correction=0)
+        count, sums, squares = totals.get(norm, (0, mean * 0, mean * 0))
+        totals[norm] = count + len(x), sums + mean * len(x), squares + (variance + mean**2) * len(x)
+        store(norm, mean, variance)
+
+    def store(norm: nn.Module, mean: Tensor, variance: Tensor) -> None:
+        norm.get_buffer("running_mean").copy_(mean)
+        norm.get_buffer("running_var").copy_(variance.clamp(min=0))
+
+    hooks = [network.get_submodule(name).register_forward_pre_hook(take) for name in names]
+    with torch.no_grad():
+        for batch in batches:
+            network.eval()(batch)
+        for norm, (count, sums, squares) in totals.items():
+            store(norm, sums / count, squares / count - (sums / count) ** 2)
+    for hook in hooks:
+        hook.remove()

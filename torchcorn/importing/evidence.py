@@ -89,9 +89,8 @@ def weigh(
     results: dict[Preparation, _Result] = {}
     for _ in choices:  # The best and its neighbours, until no neighbour is better.
         near = [replace(best, **{name: each}) for name in choices for each in choices[name]]
-        results |= tried(
-            [each for each in dict.fromkeys([*near, replace(best, **given)]) if each not in results], rounds[1]
-        )
+        untried = [each for each in dict.fromkeys([*near, replace(best, **given)]) if each not in results]
+        results |= tried(untried, rounds[1])
         best = _best(results)
     if not _is_informative(results[best]):
         return Settled(None, None, _findings(results, None, results, choices))
@@ -101,7 +100,7 @@ def weigh(
             results |= (standing := tried(standing, count))
             best = _best(standing)
             standing = {each: result for each, result in standing.items() if not results[best].rules_out(result)}
-    table = "".join(f"\n{line}" for line in evidence_lines(_findings(results, None, standing, choices)))
+    table = evidence_table(_findings(results, None, standing, choices))
     allowed = {each: result for each, result in standing.items() if each == replace(each, **given)}
     if not allowed:
         wrong = [name for name in given if given[name] != getattr(best, name)]
@@ -132,9 +131,8 @@ def _doubts(
         if name == "pixels":
             is_usual = not isinstance(chosen.pixels, str) and not any("--pixel-range" in other for other in others)
         if others and not is_usual:
-            raise InputError(
-                f"The data does not settle {_ASPECTS[name]}. Give {first} or {' or '.join(others)}.{table}"
-            )
+            ways = " or ".join([first, *others])
+            raise InputError(f"The data does not settle {_ASPECTS[name]}. Give {ways}.{table}")
         if others:
             yield f"{_ASPECTS[name]}: {first} is taken, but the data does not rule out {some_of(others)}"
 
@@ -142,9 +140,8 @@ def _doubts(
 def unclear_classes(guesses: np.ndarray, labels: np.ndarray, order: np.ndarray) -> list[int]:
     """Labels that could as well swap their outputs: too few images show otherwise."""
     present = np.unique(labels)
-    counts = np.array(
-        [np.bincount(guesses[labels == label], minlength=len(order))[order[present]] for label in present]
-    )
+    answers = np.array([np.bincount(guesses[labels == label], minlength=len(order)) for label in present])
+    counts = answers[:, order[present]]
     own = np.diag(counts)
     is_open = (own[:, None] + own <= counts + counts.T) & ~np.eye(len(present), dtype=bool)
     return present[is_open.any(1)].tolist()
@@ -196,13 +193,12 @@ def _findings(
     return tuple(sorted(findings, key=lambda each: (each.verdict, -each.images, each.loss))[:_MOST_SHOWN])
 
 
-def evidence_lines(findings: Sequence[Finding]) -> list[str]:
-    width = max((len(each.options) for each in findings), default=0)
-    scores = [
-        f"error {each.loss:.4g}" if each.accuracy is None else f"{each.accuracy:6.1%} right, loss {each.loss:.3f}"
-        for each in findings
-    ]
-    return [
-        f"  {each.options:{width}}  {score} on {each.images:,} images: {each.verdict}"
-        for each, score in zip(findings, scores, strict=True)
-    ]
+def evidence_table(findings: Sequence[Finding]) -> str:
+    """Each line starts with its line break, so that the table can follow a message."""
+    width, table = max((len(each.options) for each in findings), default=0), ""
+    for each in findings:
+        score = f"error {each.loss:.4g}"
+        if each.accuracy is not None:
+            score = f"{each.accuracy:6.1%} right, loss {each.loss:.3f}"
+        table += f"\n  {each.options:{width}}  {score} on {each.images:,} images: {each.verdict}"
+    return table

@@ -5,28 +5,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from torchcorn.errors import InputError
-from torchcorn.importing.lowering.values import Numbers, StoredWeight
+from torchcorn.errors import InputError, some_of
 from torchcorn.model.variables import ENDINGS, Variable, variables_of
+from torchcorn.recipe.layer_rules import spell
 from torchcorn.recipe.layers import Conv, Dense, Weighted
 from torchcorn.recipe.settings import Recipe
 from torchcorn.recipe.shapes import place_layers
-from torchcorn.tf_files.nodes import Node
 from torchcorn.tf_files.tensors import Tensors
 
 _MOST_LISTED = 12
 
 
-def match_variables(recipe: Recipe, shape: Sequence[int], tensors: Tensors) -> tuple[dict[str, StoredWeight], int]:
-    """The weights by state_dict key, and the number of outputs."""
-    variables, outputs = _named_variables(recipe, shape, tensors)
-    return {
-        each.key: StoredWeight(Numbers(tensors[each.name], Node(each.name, "Variable"))) for each in variables
-    }, outputs
-
-
-def _named_variables(recipe: Recipe, shape: Sequence[int], tensors: Tensors) -> tuple[list[Variable], int]:
-    """The recipe's own `tf_names` come first, then the default names, then unique shapes."""
+def match_variables(recipe: Recipe, shape: Sequence[int], tensors: Tensors) -> tuple[list[Variable], int]:
+    """Also the number of outputs. The recipe's `tf_names` come first, then the default names, then unique shapes."""
     weighted = [layer for layer in recipe.model.layers if isinstance(layer, Weighted)]
     if not weighted:
         raise InputError("The recipe has no convolution or dense layer to hold the checkpoint's weights.")
@@ -48,12 +39,11 @@ def _named_variables(recipe: Recipe, shape: Sequence[int], tensors: Tensors) -> 
     by_shape = [(found, outputs) for wanted, outputs in options if (found := _by_shape(wanted, stored))]
     if len(by_shape) == 1 and len(by_shape[0][0]) == len(stored):
         return by_shape[0]
-    listing = ", ".join(f"{name} {_spell(array.shape)}" for name, array in list(stored.items())[:_MOST_LISTED])
+    listing = some_of([f"{name} {_spell(array.shape)}" for name, array in stored.items()], _MOST_LISTED)
     problem = problems[0] if problems else f"It needs {', '.join(_spell(each.shape) for each in options[-1][0])}."
     raise InputError(
         f"The network does not fit this checkpoint, on {_spell(shape)} images. {problem} The checkpoint holds "
-        f"{listing or 'no weights'}{' and more' if len(stored) > _MOST_LISTED else ''}. "
-        "Check the image size (--shape), and the recipe's layers and their `tf_names`."
+        f"{listing or 'no weights'}. Check the image size (--shape), and the recipe's layers and their `tf_names`."
     )
 
 
@@ -72,7 +62,7 @@ def _refuse_untrained(names: list[str], tensors: Tensors) -> None:
     trained = [name for name in parameters_in(tensors) if any(f"{name}/{end}" in tensors for end in ENDINGS.values())]
     if trained and set(trained).isdisjoint(names):
         raise InputError(
-            f"The variables that were trained are {', '.join(trained[:_MOST_LISTED])}, and not {names[0]} onwards. "
+            f"The variables that were trained are {some_of(trained, _MOST_LISTED)}, and not {names[0]} onwards. "
             "Name them in each layer's `tf_names`, or put the .meta file beside the checkpoint."
         )
 
@@ -99,4 +89,4 @@ def _misfit(variable: Variable, array: np.ndarray) -> str | None:
 
 
 def _spell(shape: Sequence[int]) -> str:
-    return "x".join(map(str, shape)) or "a single number"
+    return spell(shape) or "a single number"

@@ -6,6 +6,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from torchcorn.recipe.layer_rules import pair
+from torchcorn.recipe.settings import Data
+
 Image = tuple[int, int, int]
 Range = tuple[float, float]
 # The first three resize a photo. `border` puts a smaller image on black, and `centre` cuts the middle out of a larger.
@@ -28,6 +31,10 @@ class Preparation:
     @property
     def range(self) -> Range:
         return (0, 255) if isinstance(self.pixels, str) else self.pixels
+
+    @property
+    def resizing(self) -> Literal["stretch", "crop", "pad"]:
+        return "stretch" if self.fit in ("border", "centre") else self.fit
 
     def image(self, wanted: Image) -> Image:
         return (*self.size, wanted[2]) if self.size and self.fit in ("border", "centre") else wanted
@@ -58,8 +65,10 @@ class Preparation:
         """As it is typed."""
         if name != "pixels":
             return f"--{name.replace('_', '-')} {getattr(self, name)}"
-        return (
-            f"--normalise {self.pixels}"
-            if isinstance(self.pixels, str)
-            else "--pixel-range {:g} {:g}".format(*self.pixels)
-        )
+        if isinstance(self.pixels, str):
+            return f"--normalise {self.pixels}"
+        return "--pixel-range {:g} {:g}".format(*self.pixels)
+
+
+def stated_shape(data: Data) -> Image:
+    return data.shape or (*pair(data.size), data.channels)

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from torchcorn.importing.lowering.values import in_order
+from torchcorn.importing.lowering.flows import in_order
 from torchcorn.importing.preparation import Preparation
 from torchcorn.importing.recovery import Head, InputStage, Recovered
 from torchcorn.importing.tracing.graph_layers import FoundNetwork
@@ -24,9 +24,8 @@ def origin_of(
     heads = network.choice.heads
     fed = (network.delivery[0] if network.delivery else network.inlet.wire).node
     before = set(in_order(network.delivery[1].made)) if network.delivery else set()
-    nodes = {
-        node for node in upstream(end.wire.node for end in heads) if network.probe.graph.find(node.name)
-    } - upstream([fed])
+    between = upstream(end.wire.node for end in heads) - upstream([fed])
+    nodes = {node for node in between if network.probe.graph.find(node.name)}
     named = {made: names[name] for made, name in recovered.names.items() if name in names and made not in before}
     return Origin(
         path=os.fsencode(model.path),

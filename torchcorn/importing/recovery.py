@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
@@ -11,13 +12,12 @@ import numpy as np
 
 from torchcorn.errors import InputError, some_of
 from torchcorn.importing.lowering.arranging import make
-from torchcorn.importing.lowering.fusing import FILTERS
-from torchcorn.importing.lowering.values import Made, StoredWeight, in_order, tidy
+from torchcorn.importing.lowering.flows import FILTERS, Made, in_order
+from torchcorn.importing.lowering.values import StoredWeight, compact, tidy
 from torchcorn.importing.preparation import Image, Preparation, Range
 from torchcorn.importing.tracing.graph_layers import FoundNetwork
 from torchcorn.importing.tracing.graph_training import FoundTraining
 from torchcorn.model.variables import STATISTICS
-from torchcorn.recipe.layers import KINDS
 from torchcorn.recipe.settings import Recipe
 from torchcorn.recipe.shapes import INPUT, layer_names
 from torchcorn.records.layouts.raw import square_shape
@@ -33,7 +33,7 @@ class Head:
     end: Made
     is_regression: bool
     ending: str = ""  # As in `Origin`.
-    gaps: tuple[str, ...] = ()
+    gap: str = ""
 
 
 @dataclass(frozen=True)
@@ -63,26 +63,20 @@ def choose_head(network: FoundNetwork, wants_classes: bool | None) -> Head:
     if network.is_several:
         if wants_classes:
             raise InputError("This network has several heads, so its outputs are values and take no class names.")
-        return Head(
-            end, True, gaps=(f"that its {width} outputs are several heads: they are values here, side by side",)
-        )
+        gap = f"that its {width} outputs are several heads: they are values here, side by side"
+        return Head(end, True, gap=gap)
     if width == 1 and (is_sigmoid or use == "classes"):
         if wants_classes:
             return Head(_paired(end.inputs[0] if is_sigmoid else end), False, "logit pair" if is_sigmoid else "pair")
         gap = "what its one output is: a probability, kept as a value; --classes A,B makes two classes of it"
-        return Head(
-            end if is_sigmoid else make("sigmoid", end, end.node), True, "" if is_sigmoid else "sigmoid", (gap,)
-        )
+        return Head(end, True, "", gap) if is_sigmoid else Head(make("sigmoid", end, end.node), True, "sigmoid", gap)
     if width == 1 or wants_classes is False or (use == "values" and not wants_classes):
         return Head(end, True)
-    gaps = [f"what its {width} outputs are: they are taken as class scores; for values, --set model.task=regression"]
     if is_sigmoid:
-        gaps = [
-            "its last sigmoid: the scores before it rank the classes alike, but are not each a probability of their "
-            "own; to keep it, --set model.task=regression"
-        ]
-        return Head(end.inputs[0], False, "logit", tuple(gaps))
-    return Head(end, False, gaps=tuple(gaps * (use == "unknown" and not wants_classes)))
+        gap = "its last sigmoid: the scores before it rank the classes alike, but are not each a probability of their"
+        return Head(end.inputs[0], False, "logit", f"{gap} own; to keep it, --set model.task=regression")
+    gap = f"what its {width} outputs are: they are taken as class scores; for values, --set model.task=regression"
+    return Head(end, False, gap=gap if use == "unknown" and not wants_classes else "")
 
 
 def _paired(logit: Made) -> Made:
@@ -120,13 +114,12 @@ def recover_recipe(network: FoundNetwork, head: Head, training: FoundTraining, p
     if training.step and step is not None and step.dtype.name in _STEP_TYPES:
         model["tf_step"] = training.step.name, step.dtype.name
     height, width, channels = shape = preparation.image(wanted)
-    data: dict[str, Any] = {"size": height if height == width else (height, width)}
-    data |= {"fit": preparation.fit} if preparation.fit in ("crop", "pad") else {}
+    data: dict[str, Any] = {"size": compact(height, width), "fit": preparation.resizing}
     data |= {"channels": channels} if channels in (1, 3) else {}
     data |= {} if shape == square_shape(math.prod(shape), "uint8") else {"shape": shape}
     images = (network.delivery[1].images if network.delivery else None) or network.inlet.images
     batch_size = None if images.is_open or images.count == 1 else images.count
-    crop = stage.crop and (stage.crop[0] if stage.crop[0] == stage.crop[1] else stage.crop)
+    crop = stage.crop and compact(*stage.crop)
     is_random = any(made.kind == "crop" and made.note for made in stages)
     table = training.sections | {
         "data": data,
@@ -139,13 +132,7 @@ def recover_recipe(network: FoundNetwork, head: Head, training: FoundTraining, p
         recipe = msgspec.convert(table, Recipe)
     except msgspec.ValidationError as error:
         raise InputError(f"The graph has a setting that no recipe can hold: {error}.") from error
-    gaps = [
-        *network.notes,
-        *_grouped([made for made in own if made.note]),
-        *head.gaps,
-        *_weight_gaps(weights),
-        *training.gaps,
-    ]
+    gaps = [*network.notes, *_layer_notes(own), *filter(None, [head.gap]), *_weight_gaps(weights), *training.gaps]
     gaps += [f"the output {end.wire.node.name}: it is taken for an aid to training" for end in network.choice.left_out]
     gaps += ["which part a random crop takes: training draws one here too, and prediction takes the centre"] * is_random
     gaps += ["train.batch_size: the graph does not state it"] * (not batch_size)
@@ -159,20 +146,15 @@ def _input_stages(layers: list[Made], preparation: Preparation) -> dict[Made, In
     stage = InputStage(preparation.range, (image[0], image[1]) if preparation.fit == "centre" else None)
     stages = {layers[0]: stage}
     for before, made in pairwise(layers):
-        settings = made.settings
+        factor, offset = made.settings.get("factor", 1), made.settings.get("offset", 0)
+        bounds = made.settings.get("low"), made.settings.get("high")
         if made.inputs != (before,) or readers[before] > 1 or stage.standardise or preparation.by_channel():
             break
-        if (
-            made.kind == "scale"
-            and not any(isinstance(value, tuple) for value in settings.values())
-            and settings.get("factor", 1)
-        ):
-            low, high = (value * settings.get("factor", 1) + settings.get("offset", 0) for value in stage.range)
+        if made.kind == "scale" and np.ndim(factor) == np.ndim(offset) == 0 and factor:
+            low, high = (value * factor + offset for value in stage.range)
             digits = 6 - math.floor(math.log10(abs(high - low) * 1.001))
             stage = replace(stage, range=(tidy(round(low, digits), 9), tidy(round(high, digits), 9)))
-        elif made.kind == "clip" and all(
-            np.clip(x, settings.get("low"), settings.get("high")) == x for x in stage.range
-        ):
+        elif made.kind == "clip" and all(np.clip(x, *bounds) == x for x in stage.range):
             pass  # No pixel reaches its bounds.
         elif preparation.fit == "border":
             break
@@ -194,8 +176,6 @@ def _table(
     made: Made, sources: list[str], previous: str, network: FoundNetwork, training: FoundTraining
 ) -> dict[str, Any]:
     table = {"type": made.kind, **made.settings} | ({} if sources == [previous] else {"inputs": sources})
-    if "tf_names" in KINDS[made.kind].__struct_fields__:
-        table["tf_names"] = [made.weights[part].name for part in _PARTS if part in made.weights]
     if made.kind in FILTERS:
         kernel, bias = made.weights["weight"].source, made.weights.get("bias")
         deviation, start = network.probe.initial_values(kernel)
@@ -207,12 +187,8 @@ def _table(
 def _open_head(layers: list[Made], tables: list[dict[str, Any]]) -> None:
     """The last layer with a kernel takes its size from the data, so that `start_from` can give it other classes."""
     for made, table in zip(reversed(layers), reversed(tables), strict=True):
-        if (
-            made.shape[-1] != layers[-1].shape[0]
-            or len(made.inputs) > 1
-            or made.kind == "depthwise_conv"
-            or made.settings.get("groups", 1) > 1
-        ):
+        is_grouped = made.kind == "depthwise_conv" or made.settings.get("groups", 1) > 1
+        if is_grouped or made.shape[-1] != layers[-1].shape[0] or len(made.inputs) > 1:
             return
         if made.kind in FILTERS:
             del table["units" if made.kind == "dense" else "channels"]
@@ -225,9 +201,8 @@ def _frozen(named: dict[Made, str], training: FoundTraining) -> list[str]:
     for made, name in named.items():
         is_early = is_early and made.kind not in FILTERS
         parts = {part: weight for part, weight in made.weights.items() if part not in STATISTICS}
-        still = [
-            part for part, weight in parts.items() if _is_still(weight, training, is_early and made.kind == "affine")
-        ]
+        is_normalisation = is_early and made.kind == "affine"
+        still = [part for part, weight in parts.items() if _is_still(weight, training, is_normalisation)]
         frozen += [name] if still and len(still) == len(parts) else [f"{name}.{part}" for part in still]
     return frozen
 
@@ -238,24 +213,17 @@ def _is_still(weight: StoredWeight, training: FoundTraining, is_normalisation: b
     return training.trained.isdisjoint(leaf.node for leaf in weight.known.leaves())
 
 
-def _weight_gaps(weights: dict[str, StoredWeight]) -> list[str]:
+def _weight_gaps(weights: dict[str, StoredWeight]) -> Iterator[str]:
     uses = Counter(weight.source for weight in weights.values() if weight.source.is_variable)
-    shared = [node.name for node, count in uses.items() if count > 1]
-    computed = [
-        weight.name
-        for weight in weights.values()
-        if "variable" in weight.known.marks and not weight.source.is_variable and weight.name == weight.source.name
-    ]
-    gaps = [f"that layers share {some_of(shared)}: each has its own copy here"] * bool(shared)
-    return gaps + [f"how {some_of(computed)} is computed from variables: its result is the weight here"] * bool(
-        computed
-    )
+    if shared := [node.name for node, count in uses.items() if count > 1]:
+        yield f"that layers share {some_of(shared)}: each has its own copy here"
+    derived = (each for each in weights.values() if "variable" in each.known.marks and each.source not in uses)
+    if computed := [each.name for each in derived if each.name == each.source.name]:  # A partitioned one is not.
+        yield f"how {some_of(computed)} is computed from variables: its result is the weight here"
 
 
-def _grouped(layers: list[Made]) -> list[str]:
+def _layer_notes(layers: list[Made]) -> Iterator[str]:
     """A deep network says the same of many dropouts."""
-    dropouts = [made for made in layers if made.kind == "dropout"]
-    more = f" (as for {len(dropouts) - 1} more)" * (len(dropouts) > 1)
-    return [made.note + more for made in dropouts[:1]] + [
-        *dict.fromkeys(made.note for made in layers if made.kind != "dropout")
-    ]
+    if dropouts := [made.note for made in layers if made.note and made.kind == "dropout"]:
+        yield dropouts[0] + (f" (as for {len(dropouts) - 1} more)" if dropouts[1:] else "")
+    yield from dict.fromkeys(made.note for made in layers if made.note and made.kind != "dropout")

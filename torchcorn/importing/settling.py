@@ -12,8 +12,8 @@ import torch
 from torchcorn.data.samples import batch_size_for
 from torchcorn.errors import InputError, some_of
 from torchcorn.importing.carrying import network_with
-from torchcorn.importing.evidence import Finding, Outputs, evidence_lines, unclear_classes, weigh
-from torchcorn.importing.lowering.inlets import PLACEHOLDERS
+from torchcorn.importing.evidence import Finding, Outputs, evidence_table, unclear_classes, weigh
+from torchcorn.importing.lowering.inlets import PLACEHOLDERS, Inlet
 from torchcorn.importing.preparation import IMAGENET, USUAL_RANGES, Image, Preparation
 from torchcorn.importing.recovery import Head, recover_recipe
 from torchcorn.importing.tracing.graph_layers import FoundNetwork
@@ -34,31 +34,13 @@ class Answers:
     gaps: tuple[str, ...] = ()
 
 
-def resize_for(preparation: Preparation, wanted: Image) -> Resize:
-    fit = preparation.fit if preparation.fit in ("crop", "pad") else "stretch"
-    return Resize(*preparation.image(wanted), fit=fit)
-
-
-def settle(
+def settle_feeding(
     network: FoundNetwork, head: Head, given: dict[str, Any], classes: tuple[str, ...], data: TrialData | None
 ) -> Answers:
     """`given` holds the fields of a Preparation that the user has stated."""
     inlet, size = network.inlet, data.shape[:2] if data and data.shape else None
     choices = _choices(inlet.image, size, data is not None and data.shape is None, inlet.is_bytes)
-    if given.get("channel_order") == "bgr" and inlet.image[2] != 3:
-        raise InputError(f"--channel-order bgr is for three channels, and the graph takes {inlet.image[2]}.")
-    if isinstance(given.get("pixels"), str) and inlet.image[2] != 3:
-        raise InputError(f"--normalise is for three channels, and the graph takes {inlet.image[2]}.")
-    if given.get("fit") in ("border", "centre") and given["fit"] not in choices["fit"]:
-        than = "smaller" if given["fit"] == "border" else "larger"
-        raise InputError(
-            f"--fit {given['fit']} needs --data whose images are all of one size, {than} than the graph's."
-        )
-    fed = given.get("pixels", (0, 255))
-    if inlet.is_bytes and inlet.wire.node.op in PLACEHOLDERS and fed not in ((0, 255), (255, 0)):
-        raise InputError(
-            f"{inlet.wire.node} takes bytes, from 0 to 255, so leave out {Preparation(fed).option('pixels')}."
-        )
+    _refuse_impossible(given, inlet, choices["fit"])
     for name, value in given.items():
         choices[name] += [value] * (value not in choices[name])
     base, findings, gaps = Preparation((0, 255), size=size), tuple[Finding, ...](), list[str]()
@@ -74,12 +56,11 @@ def settle(
             return Answers(settled.preparation, classes, findings, settled.gaps)
         problem = f"On these {len(targets):,} images, no way of feeding the model does clearly better than chance."
     if "pixels" not in given and not inlet.is_bytes:
-        shown = "".join(f"\n{line}" for line in evidence_lines(findings))
         raise InputError(
             f"The graph does not say what range of pixels reached {inlet.wire.node}. Give the values of black and "
             "white, as in --pixel-range 0 1 for x / 255, --pixel-range -0.5 0.5 for x / 255 - 0.5, or "
             f"--pixel-range 0 255{'.' if data else '; or let labelled images decide, with --data.'} {problem}".strip()
-            + shown
+            + evidence_table(findings)
         )
     if data:
         gaps.append(f"whether the data bears these options out. {problem}".rstrip("."))
@@ -88,17 +69,28 @@ def settle(
     return Answers(replace(base, **given), classes, findings, tuple(gaps))
 
 
+def _refuse_impossible(given: dict[str, Any], inlet: Inlet, fits: list[str]) -> None:
+    fed, fit = given.get("pixels", (0, 255)), given.get("fit")
+    if inlet.image[2] != 3 and (given.get("channel_order") == "bgr" or isinstance(fed, str)):
+        option = "--normalise" if isinstance(fed, str) else "--channel-order bgr"
+        raise InputError(f"{option} is for three channels, and the graph takes {inlet.image[2]}.")
+    if fit in ("border", "centre") and fit not in fits:
+        than = "smaller" if fit == "border" else "larger"
+        raise InputError(f"--fit {fit} needs --data whose images are all of one size, {than} than the graph's.")
+    if inlet.is_bytes and inlet.wire.node.op in PLACEHOLDERS and fed not in ((0, 255), (255, 0)):
+        option = Preparation(fed).option("pixels")
+        raise InputError(f"{inlet.wire.node} takes bytes, from 0 to 255, so leave out {option}.")
+
+
 def _choices(wanted: Image, size: Sequence[int] | None, is_mixed: bool, is_bytes: bool) -> dict[str, list[Any]]:
     is_colour = wanted[2] == 3
     pixels = [(0, 255)] if is_bytes else [*USUAL_RANGES, *(IMAGENET if is_colour else [(1, 0)])]
     has_other_aspect = is_mixed or (size is not None and size[0] * wanted[1] != size[1] * wanted[0])
     fits = ["stretch", *(["crop", "pad"] if has_other_aspect else [])]
     if size and tuple(size) != wanted[:2]:
-        gaps = [theirs - ours for theirs, ours in zip(wanted[:2], size, strict=True)]
         shares = [ours / theirs for theirs, ours in zip(wanted[:2], size, strict=True)]
-        fits += ["border"] * (min(gaps) >= 0 and min(shares) >= 0.5) + ["centre"] * (
-            max(gaps) <= 0 and max(shares) <= 2
-        )
+        fits += ["border"] if all(0.5 <= share <= 1 for share in shares) else []
+        fits += ["centre"] if all(1 <= share <= 2 for share in shares) else []
     return {"pixels": pixels, "channel_order": ["rgb", "bgr"] if is_colour else ["rgb"], "fit": fits}
 
 
@@ -117,22 +109,18 @@ def _targets(data: TrialData, head: Head, classes: tuple[str, ...]) -> tuple[np.
             raise InputError(f"The data has classes that --classes does not name: {some_of(unknown)}.")
         return np.array([classes.index(name) if name in classes else 0 for name in data.classes])[labels], ""
     if labels.dtype.kind == "f" or labels.min() < 0 or labels.max() >= width:
-        return (
-            None,
-            f"The data's labels, from {labels.min():g} to {labels.max():g}, are not the model's {width} classes.",
-        )
+        span = f"from {labels.min():g} to {labels.max():g}"
+        return None, f"The data's labels, {span}, are not the model's {width} classes."
     return labels, ""
 
 
 def _outputs(network: FoundNetwork, head: Head, data: TrialData) -> Outputs:
     def outputs(preparation: Preparation, positions: np.ndarray) -> np.ndarray:
         found = recover_recipe(network, head, FoundTraining(), preparation)
-        pixels = data.pixels(resize_for(preparation, network.inlet.image))
-        module = accelerate(network_with(found.recipe, found.shape, found.outputs, found.weights, pixels[positions]))
+        pixels = data.pixels(Resize(*found.shape, fit=preparation.resizing))[positions]
+        module = accelerate(network_with(found.recipe, found.shape, found.outputs, found.weights, pixels))
         with torch.inference_mode():
-            return torch.cat(
-                [module(part) for part in pixels[positions].split(batch_size_for(pixels.shape[2:]))]
-            ).numpy()
+            return torch.cat([module(part) for part in pixels.split(batch_size_for(pixels.shape[2:]))]).numpy()
 
     return outputs
 

@@ -1,15 +1,15 @@
 """A GraphDef's nodes as plain listings, with calls inlined and each If written as the switches of a cond."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-import numpy as np
-
 from torchcorn.tf_files.messages import dimensions
-from torchcorn.tf_files.nodes import Body, Graph, Listing, Reference, Wire, link, reference
-from torchcorn.tf_files.tensors import MAX_TENSOR_BYTES, Damaged, constant_value, type_name
+from torchcorn.tf_files.nodes import Body, Graph, Listing, Reference, link, reference
+from torchcorn.tf_files.tensors import MAX_TENSOR_BYTES, Damaged, constant_value, type_name, typed
+
+References = Sequence[Reference]
 
 MAX_NODES = 500_000
 _MAX_CALL_DEPTH = 64
@@ -43,38 +43,35 @@ class _Function:
 class GraphReader:
     """Reads one GraphDef and its library, within the limits on nodes and on memory."""
 
-    def __init__(self, graph_def: Any) -> None:
-        self.graph_def = graph_def
+    def __init__(self, graph_def: Any, mark: Callable[[Listing], Listing] = lambda listing: listing) -> None:
+        """`mark` may change each listing, once calls are inlined."""
+        check_node_count(len(graph_def.node))
         self.library = {function.signature.name: function for function in graph_def.library.function}
-        self.body = cache(self._body)
-        self._function = cache(self._read_function)
+        self._mark, self._function, self._cached_body = mark, cache(self._read_function), cache(self._body)
         self._nodes = self._constant_bytes = 0
+        self._listings = [self._listing(node, reference) for node in graph_def.node]
 
-    def listings(self) -> list[Listing]:
-        return [self._listing(node, reference) for node in self.graph_def.node]
+    def graph(self, added: Iterable[Listing] = ()) -> Graph:
+        return self._linked([*self._listings, *added])
 
-    def inlined(self, listings: Iterable[Listing]) -> list[Listing]:
+    def _linked(self, listings: list[Listing]) -> Graph:
         flat: list[Listing] = []
         for listing in listings:
             self._add(flat, listing, 0)
-        return flat
-
-    def linked(self, flat: Sequence[Listing]) -> Graph:
-        return link(flat, self.body)
+        return link([*map(self._mark, flat)], self._cached_body)
 
     def _body(self, name: str) -> Body | None:
         if name not in self.library:
             return None
         function = self._function(name)
         arguments = [Listing(name, "_Arg", attributes={"dtype": dtype}) for name, dtype in function.arguments.items()]
-        graph = self.linked(
-            self.inlined([*arguments, *function.listings, Listing("_results", "IdentityN", function.results)])
-        )
-        results: list[Wire] = [graph.wires["_results", port] for port in range(len(function.results))]
-        return Body(graph, graph.nodes[: len(arguments)], tuple(results))
+        graph = self._linked([*arguments, *function.listings, Listing("_results", "IdentityN", function.results)])
+        results = tuple(graph.wires["_results", port] for port in range(len(function.results)))
+        return Body(graph, graph.nodes[: len(arguments)], results)
 
     def _add(self, flat: list[Listing], listing: Listing, depth: int) -> None:
-        self._count()
+        self._nodes += 1
+        check_node_count(self._nodes)
         name, inputs = listing.name, listing.inputs
         if len(name) > _MAX_NAME_LENGTH:
             raise Damaged(f"a node's name is past the limit of {_MAX_NAME_LENGTH:,} characters")
@@ -94,25 +91,17 @@ class GraphReader:
                 raise Damaged(f"the branches of {name} do not fit each other")
             results = [(f"{name}/merge_{number}", 0) for number in range(len(branches[0]))]
             flat += [Listing(merge, "Merge", pair) for (merge, _), *pair in zip(results, *branches, strict=True)]
-            flat.append(
-                Listing(_effects_of(name), "NoOp", controls=[_effects_of(f"{name}/{s}") for s in ("else", "then")])
-            )
+            effects = [_effects_of(f"{name}/{side}") for side in ("else", "then")]
+            flat.append(Listing(_effects_of(name), "NoOp", controls=effects))
         else:
             flat.append(listing)
             return
-        flat.append(
-            Listing(name, "IdentityN", results) if results else Listing(name, "NoOp", (), {}, [_effects_of(name)])
-        )
+        effects = [] if results else [_effects_of(name)]
+        flat.append(Listing(name, "IdentityN" if results else "NoOp", results, controls=effects))
 
     def _inline(
-        self,
-        flat: list[Listing],
-        called: Any,
-        scope: str,
-        passed: Sequence[Reference],
-        after: Sequence[str],
-        depth: int,
-    ) -> list[Reference]:
+        self, flat: list[Listing], called: Any, scope: str, passed: References, after: Sequence[str], depth: int
+    ) -> References:
         if not isinstance(called, str) or called not in self.library:
             raise Damaged(f"{scope} calls a function that it does not hold")
         if depth >= _MAX_CALL_DEPTH:
@@ -139,7 +128,7 @@ class GraphReader:
 
     def _read_function(self, name: str) -> _Function:
         stored = self.library[name]
-        nodes = {node.name: node for node in stored.node}
+        nodes = {node.name: node for node in stored.node_def}
         seen: dict[str, list[str]] = {}
 
         def source(text: str) -> Reference:
@@ -155,18 +144,16 @@ class GraphReader:
                 outputs.append(place[0])
             return producer, outputs.index(place[0]) + index
 
-        if any(result.name not in stored.ret for result in stored.signature.results):
+        if any(result.name not in stored.ret for result in stored.signature.output_arg):
             raise Damaged(f"the function {name} lacks a result")
         return _Function(
-            {argument.name: type_name(argument.type) for argument in stored.signature.arguments},
-            [self._listing(node, source) for node in stored.node],
-            [source(stored.ret[result.name]) for result in stored.signature.results],
+            {argument.name: type_name(argument.type) for argument in stored.signature.input_arg},
+            [self._listing(node, source) for node in stored.node_def],
+            [source(stored.ret[result.name]) for result in stored.signature.output_arg],
             sorted(stored.control_ret.values()),
         )
 
     def _listing(self, node: Any, source: Any) -> Listing:
-        if max(len(self.graph_def.node), self._nodes) > MAX_NODES:
-            self._count(MAX_NODES)
         texts = list(node.input)
         attributes = {item.key: self._attribute(item.value, node.name) for item in node.attr}
         inputs = [source(text) for text in texts if not text.startswith("^")]
@@ -184,7 +171,7 @@ class GraphReader:
             case "s":
                 return stored.decode(errors="replace")
             case "f":
-                return float(str(np.float32(stored)))  # By way of text, float32's 0.1 becomes the 0.1 that was typed.
+                return typed(stored)
             case "type":
                 return type_name(stored)
             case "shape":
@@ -199,10 +186,10 @@ class GraphReader:
                 return value
         return stored
 
-    def _count(self, more: int = 1) -> None:
-        self._nodes += more
-        if self._nodes > MAX_NODES:
-            raise Damaged(f"it is past the limit of {MAX_NODES:,} operations")
+
+def check_node_count(nodes: int) -> None:
+    if nodes > MAX_NODES:
+        raise Damaged(f"it is past the limit of {MAX_NODES:,} operations")
 
 
 def _effects_of(call: str) -> str:

@@ -1,6 +1,5 @@
-"""The parts of TensorFlow's protobuf messages that are read."""
+"""The parts of TensorFlow's protobuf messages that are read. A graph's fields keep their names, for its text form."""
 
-from functools import cache
 from typing import Any
 
 from torchcorn.records.format.schema import message_classes
@@ -9,8 +8,9 @@ _MESSAGES = {
     "Dimension": "size 1 int64",
     "Shape": "dim 2 Dimension*, unknown_rank 3 bool",
     "Version": "producer 1 int32, min_consumer 2 int32",
-    "Tensor": "dtype 1 int32, shape 2 Shape, content 4 bytes, floats 5 float*, doubles 6 double*, ints 7 int32*, "
-    "strings 8 bytes*, longs 10 int64*, bools 11 bool*, halves 13 int32*, uints 16 uint32*, ulongs 17 uint64*",
+    "Tensor": "dtype 1 int32, tensor_shape 2 Shape, tensor_content 4 bytes, float_val 5 float*, double_val 6 double*, "
+    "int_val 7 int32*, string_val 8 bytes*, int64_val 10 int64*, bool_val 11 bool*, half_val 13 int32*, "
+    "uint32_val 16 uint32*, uint64_val 17 uint64*",
     # Checkpoints.
     "Extent": "start 1 int64, length 2 int64",
     "Slice": "extent 1 Extent*",
@@ -30,21 +30,20 @@ _MESSAGES = {
     "Attribute": "key 1 string, value 2 Value",
     "Node": "name 1 string, op 2 string, input 3 string*, attr 5 Attribute*",
     "Argument": "name 1 string, type 3 int32",
-    "Prototype": "name 1 string, arguments 2 Argument*, results 3 Argument*",
-    "Function": "signature 1 Prototype, node 3 Node*, ret 4 string{}, control_ret 6 string{}",
+    "Prototype": "name 1 string, input_arg 2 Argument*, output_arg 3 Argument*",
+    "Function": "signature 1 Prototype, node_def 3 Node*, ret 4 string{}, control_ret 6 string{}",
     "Library": "function 1 Function*",
     "Graph": "node 1 Node*, library 2 Library",
     "MetaInfo": "tags 4 string*",
-    "SaverNames": "save_tensor_name 2 string, restore_op_name 3 string",
-    "TensorName": "name 1 string",
-    "Signature": "inputs 1 TensorName{}, outputs 2 TensorName{}",
+    "SaverNames": "restore_op_name 3 string",
+    "Signature": "outputs 2 Named{}",
     "MetaGraph": "info 1 MetaInfo, graph 2 Graph, saver 3 SaverNames, signatures 5 Signature{}, objects 7 Objects",
     # SavedModels.
     "SavedModel": "version 1 int64, meta_graphs 2 MetaGraph*",
     "Child": "node 1 int32, name 2 string",
-    "UserObject": "identifier 1 string, metadata 3 string",
+    "UserObject": "metadata 3 string",
     "Traces": "names 1 string*",
-    "SavedVariable": "dtype 1 int32, shape 2 Shape, trainable 3 bool, name 6 string",
+    "SavedVariable": "shape 2 Shape",
     "Object": "children 1 Child*, user 4 UserObject?, function 6 Traces?, variable 7 SavedVariable?, constant 9 Named?",
     "TensorSpec": "name 1 string, shape 2 Shape, dtype 3 int32",
     "Structures": "values 1 Structure*",
@@ -53,22 +52,18 @@ _MESSAGES = {
     "dict 53 StructureFields?",
     "Trace": "bound_inputs 2 int32*, arguments 3 Structure",
     "Objects": "nodes 1 Object*, traces 2 Trace{}",
-    "CheckpointKey": "name 1 string, key 3 string",
+    "CheckpointKey": "key 3 string",
     "Tracked": "attributes 2 CheckpointKey*",
     "TrackedObjects": "nodes 1 Tracked*",
-    "KerasObject": "path 3 string, identifier 4 string, metadata 5 string",
+    "KerasObject": "metadata 5 string",
     "KerasObjects": "nodes 1 KerasObject*",
 }
+_CLASSES = message_classes(_MESSAGES)
 
 
 def message_class(name: str) -> Any:
-    return _classes()[name]
+    return _CLASSES[name]
 
 
 def dimensions(shape: Any) -> tuple[int, ...]:
     return tuple(dimension.size for dimension in shape.dim)
-
-
-@cache
-def _classes() -> dict[str, Any]:
-    return message_classes(_MESSAGES)

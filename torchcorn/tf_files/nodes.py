@@ -1,13 +1,14 @@
 """The one graph that every form of model becomes. It is data to ask questions of, and nothing in it is ever run."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torchcorn.tf_files.tensors import Damaged
 
 Reference = tuple[str, int]  # A node's name, and which of its outputs.
+Vertex = TypeVar("Vertex")
 
 _VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 _ALIASES = ("Identity", "RefIdentity", "IdentityN", "ReadVariableOp", "Snapshot", "CheckNumerics", "EnsureShape")
@@ -46,10 +47,9 @@ class Node:
 
     def shape(self, port: int = 0) -> tuple[int, ...] | None:
         """An output's shape as the file records it, with -1 for an open size."""
-        shapes = self.attributes.get("_output_shapes")
-        recorded = (
-            shapes[port] if isinstance(shapes, tuple) and port < len(shapes) and self.op != "VarHandleOp" else None
-        )
+        shapes = self.attributes.get("_output_shapes", ())
+        is_recorded = isinstance(shapes, tuple) and port < len(shapes) and self.op != "VarHandleOp"
+        recorded = shapes[port] if is_recorded else None
         if recorded is None and (self.is_variable or self.op.startswith("Placeholder")):
             # Before TensorFlow 1.2, a placeholder of unknown rank was written as a scalar.
             recorded = self.attributes.get("shape") or (() if self.is_variable else None)
@@ -134,12 +134,17 @@ def link(listings: Sequence[Listing], function: Callable[[str], Body | None] = l
     return Graph(tuple(node for _, node in kept), wires, function)
 
 
-def upstream(starts: Iterable[Node]) -> set[Node]:
-    """These nodes and all that they are computed from."""
-    return reach(starts, lambda node: [wire.node for wire in node.inputs])
+def upstream(starts: Iterable[Node], stops: Container[Node] = ()) -> set[Node]:
+    """These nodes and all that they are computed from, short of what lies behind `stops`."""
+    return reach(starts, lambda node: [] if node in stops else [wire.node for wire in node.inputs])
 
 
-def reach(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+def run_by(starts: Iterable[Node]) -> set[Node]:
+    """These nodes, and all that they are computed from or wait for."""
+    return reach(starts, lambda node: [wire.node for wire in node.inputs + node.controls])
+
+
+def reach(starts: Iterable[Vertex], neighbours: Callable[[Vertex], Iterable[Vertex]]) -> set[Vertex]:
     found = set(starts)
     pending = list(found)
     while pending:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from torchcorn.tf_files.nodes import Graph, Node, reach
+from torchcorn.tf_files.nodes import Graph, Node, run_by
 from torchcorn.tf_files.tensors import Damaged, Tensors
 
 Keys = dict[str, tuple[str, str]]  # For each variable node: the checkpoint's key, and which slice of it, if any.
@@ -19,10 +19,10 @@ def restored(graph: Graph, saved: Tensors, restore_op: str) -> tuple[Tensors, Ke
     """The tensors by variable node, and each variable's key. One that no variable takes keeps its key."""
     own = graph.find(restore_op)
     # A script may also hold a Saver that loaded other weights to start from. The file names the one that wrote it.
-    runs = reach([own.node], lambda node: [wire.node for wire in node.inputs + node.controls]) if own else None
+    runs = run_by([own.node]) if own else set(graph.nodes)
     tensors: Tensors = {}
     keys: Keys = {}
-    for variable, key, piece in _assignments([node for node in graph.nodes if runs is None or node in runs]):
+    for variable, key, piece in _assignments([node for node in graph.nodes if node in runs]):
         if key in saved:
             tensors[variable.name], keys[variable.name] = _sliced(saved[key], piece, key), (key, piece)
     taken = {key for key, _ in keys.values()}

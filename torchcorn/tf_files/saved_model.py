@@ -1,6 +1,5 @@
 """A SavedModel of TensorFlow 1 or 2: its serving graph, its variables, and what Keras noted beside them."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from torchcorn.tf_files.contents import naming, read_message
 from torchcorn.tf_files.graph_defs import GraphReader
 from torchcorn.tf_files.keras.annotations import KerasNotes, read_keras_notes
 from torchcorn.tf_files.messages import dimensions, message_class
-from torchcorn.tf_files.nodes import Graph, Listing, Wire
+from torchcorn.tf_files.nodes import Listing
 from torchcorn.tf_files.restoring import restored
 from torchcorn.tf_files.stored_model import StoredModel
 from torchcorn.tf_files.tensors import Damaged, type_name
@@ -26,38 +25,32 @@ def read_saved_model(file: Path) -> StoredModel:
     prefix = folder / VARIABLES
     saved = read_bundle(prefix) if part_of(prefix, ".index").is_file() else {}
     with naming(file):
-        reader = GraphReader(meta.graph)
-        listings = reader.listings()
-        inputs, outputs = _signature(meta)
-        object_keys: dict[str, str] = {}
-        call = None
-        if not outputs and meta.objects.nodes:
-            inputs, outputs = _call_of_root(meta.objects, reader, listings, object_keys, prefix)
-            call = listings[-1].attributes["f"], [name for name, _ in listings[-1].inputs]
-        flat = reader.inlined(listings)
         notes = read_keras_notes(folder, meta.objects) if meta.objects.nodes else KerasNotes()
-        notes.mark(flat)
-        graph = reader.linked(flat)
+        reader, outputs, added = GraphReader(meta.graph, notes.mark), _signature(meta), list[Listing]()
+        if not outputs and meta.objects.nodes:
+            added, outputs = _call_of_root(meta.objects, reader, prefix)
+        graph = reader.graph(added)
         tensors, keys = restored(graph, saved, meta.saver.restore_op_name)
-        keys |= {name: (key, "") for name, key in object_keys.items() if key in saved}
-        tensors |= {name: saved[key] for name, key in object_keys.items() if key in saved}
+        for variable in added:
+            if (key := variable.attributes.get("key")) in saved:
+                tensors[variable.name], keys[variable.name] = saved[key], (key, "")
         if not saved and any(node.is_variable for node in graph.nodes):
             raise InputError(f"{prefix}.index is missing. A SavedModel needs its variables folder beside {file.name}.")
-        ends = [tuple(_wires(graph, names)) for names in (inputs, outputs)]
+        if missing := [name for name in outputs if graph.find(name) is None]:
+            raise Damaged(f"its signature names {missing[0]}, which it does not hold")
     return StoredModel(
         folder,
         "SavedModel",
         graph,
         tensors,
-        ends[0],
-        ends[1],
+        tuple(filter(None, map(graph.find, outputs))),
         compiled=notes.compiled,
         notes=notes.lost,
         keys=keys,
         graph_file=file,
         message="SavedModel",
         meta_graph=number,
-        added_call=call,
+        added_call=(added[-1].attributes["f"], [name for name, _ in added[-1].inputs]) if added else None,
     )
 
 
@@ -68,26 +61,16 @@ def _serving_graph(file: Path) -> tuple[int, Any]:
     return min(enumerate(metas), key=lambda pair: ("serve" not in pair[1].info.tags, len(pair[1].info.tags)))
 
 
-def _signature(meta: Any) -> tuple[list[str], list[str]]:
-    """The names of the inputs and outputs. Where several signatures differ, none is taken for the user."""
+def _signature(meta: Any) -> list[str]:
+    """The names of the outputs. Where several signatures differ, none is taken for the user."""
     keys = [key for key in sorted(meta.signatures) if not key.startswith("__")]
     signatures = [meta.signatures[key] for key in ([DEFAULT_SIGNATURE] if DEFAULT_SIGNATURE in keys else keys)]
-    inputs = [tensor.name for signature in signatures for _, tensor in sorted(signature.inputs.items())]
     outputs = [tensor.name for signature in signatures for _, tensor in sorted(signature.outputs.items())]
-    return list(dict.fromkeys(filter(None, inputs))), list(dict.fromkeys(filter(None, outputs)))
+    return list(dict.fromkeys(filter(None, outputs)))
 
 
-def _wires(graph: Graph, names: list[str]) -> Iterator[Wire]:
-    for name in names:
-        if (wire := graph.find(name)) is None:
-            raise Damaged(f"its signature names {name}, which it does not hold")
-        yield wire
-
-
-def _call_of_root(
-    objects: Any, reader: GraphReader, listings: list[Listing], keys: dict[str, str], prefix: Path
-) -> tuple[list[str], list[str]]:
-    """With no signature, add a call of the saved object's own function on a placeholder, as `model(images)` is."""
+def _call_of_root(objects: Any, reader: GraphReader, prefix: Path) -> tuple[list[Listing], list[str]]:
+    """With no signature: a call of the saved object's own function, as `model(images)` is, and its outputs."""
     nodes = objects.nodes
     functions = {child.name: nodes[child.node] for child in nodes[0].children if 0 <= child.node < len(nodes)}
     functions = {name: node for name, node in functions.items() if node.function.names}
@@ -102,27 +85,24 @@ def _call_of_root(
     trace = objects.traces[traces[0]]
     spec = _image_of(trace.arguments)
     shape = None if spec.shape.unknown_rank else dimensions(spec.shape)
-    listings.append(Listing("call_input", "Placeholder", (), {"dtype": type_name(spec.dtype), "shape": shape}))
+    listings = [Listing("call_input", "Placeholder", (), {"dtype": type_name(spec.dtype), "shape": shape})]
     tracked = message_class("TrackedObjects").FromString(read_text_entry(prefix, _OBJECT_GRAPH)).nodes
     passed = ["call_input"]
     for number in trace.bound_inputs:
-        if (
-            not 0
-            <= number
-            < min(len(nodes), len(tracked) if nodes[number % len(nodes)].HasField("variable") else len(nodes))
-        ):
+        if not 0 <= number < len(nodes) or (nodes[number].HasField("variable") and number >= len(tracked)):
             raise Damaged("a function captures an object that it does not hold")
         captured, name = nodes[number], f"captured_{number}"
         if captured.HasField("constant"):
             name = captured.constant.name
         elif name not in passed and captured.HasField("variable"):
-            listings.append(Listing(name, "VarHandleOp", (), {"shape": dimensions(captured.variable.shape)}))
-            keys[name] = next((stored.key for stored in tracked[number].attributes), "")
+            sizes = dimensions(captured.variable.shape)
+            key = next((stored.key for stored in tracked[number].attributes), "")
+            listings.append(Listing(name, "VarHandleOp", (), {"shape": sizes, "key": key}))
         elif name not in passed:
             listings.append(Listing(name, "Resource", obstacle="is a table or an asset, which cannot be imported"))
         passed.append(name)
     listings.append(Listing("call", "StatefulPartitionedCall", [(name, 0) for name in passed], {"f": traces[0]}))
-    return ["call_input"], [f"call:{port}" for port in range(len(reader.library[traces[0]].signature.results))]
+    return listings, [f"call:{port}" for port in range(len(reader.library[traces[0]].signature.output_arg))]
 
 
 def _image_of(arguments: Any) -> Any:

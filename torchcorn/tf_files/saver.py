@@ -8,7 +8,7 @@ from pathlib import Path, PureWindowsPath
 
 from google.protobuf import text_encoding
 
-from torchcorn.errors import InputError
+from torchcorn.errors import InputError, some_of
 from torchcorn.tf_files.bundle import part_of
 from torchcorn.tf_files.single_file import SHARD_ENDING, is_table, table_files
 
@@ -17,7 +17,6 @@ logger = logging.getLogger(__name__)
 STATE_FILE = "checkpoint"
 _ENDING = re.compile(r"\.(index|meta|data(-\d+-of-\d+)?)$")
 _NEWEST = re.compile(r'^\s*model_checkpoint_path\s*:\s*"(.*)"\s*$', re.MULTILINE)
-_MOST_LISTED = 10
 
 
 def find_prefix(source: str | os.PathLike[str]) -> Path:
@@ -75,18 +74,15 @@ def _newest_in(folder: Path) -> Path:
     if named in prefixes:
         return folder / named.name
     if not prefixes:
-        if named is not None:
-            raise _no_index(named)
-        for path in sorted(folder.glob("*.meta")) + sorted(folder.glob("*.data-*")):
-            raise _no_index(folder / _ENDING.sub("", path.name))
-        for path in sorted(folder.glob("*.ckpt*")):
-            raise _no_index(path)
+        parts = [_prefix_of(path) for pattern in ("*.meta", "*.data-*") for path in sorted(folder.glob(pattern))]
+        if remnant := named or next(iter(parts + sorted(folder.glob("*.ckpt*"))), None):
+            raise _no_index(remnant)
         inner = sorted(path.parent for path in folder.glob("*/*.index"))
         hint = f" Did you mean {inner[0]}?" if inner else ""
         raise InputError(f"{folder} holds no TensorFlow checkpoint, SavedModel, frozen graph or Keras file.{hint}")
     stems = {prefix.name.rpartition("-")[0] if step_in_name(prefix) is not None else prefix.name for prefix in prefixes}
     if len(stems) > 1:
-        names = ", ".join(prefix.name for prefix in prefixes[:_MOST_LISTED])
+        names = some_of([prefix.name for prefix in prefixes])
         raise InputError(f"{folder} holds several checkpoints, and nothing says which is newest. Name one: {names}.")
     newest = max(prefixes, key=lambda prefix: step_in_name(prefix) or 0)
     if named is not None:
@@ -117,5 +113,5 @@ def _no_index(prefix: Path) -> InputError:
     if any(_ENDING.fullmatch(path.name.removeprefix(prefix.name)) for path in siblings):
         return InputError(f"{prefix}.index is missing. A checkpoint needs its .index file and every .data file.")
     indexes = [path.stem for path in sorted(siblings) if path.suffix == ".index"]
-    hint = f" Beside it are: {', '.join(indexes[:_MOST_LISTED])}." if indexes else ""
+    hint = f" Beside it are: {some_of(indexes)}." if indexes else ""
     return InputError(f"{prefix} does not exist, and neither does {prefix.name}.index.{hint}")

@@ -18,21 +18,21 @@ _REFERENCE = 100  # Added to a type's number for a reference to it.
 
 # By TensorFlow's DataType number: the name, the stored form, and the Tensor field that lists values.
 _NUMERIC = {
-    1: ("float32", "<f4", "floats"),
-    2: ("float64", "<f8", "doubles"),
-    3: ("int32", "<i4", "ints"),
-    4: ("uint8", "u1", "ints"),
-    5: ("int16", "<i2", "ints"),
-    6: ("int8", "i1", "ints"),
-    9: ("int64", "<i8", "longs"),
-    10: ("bool", "?", "bools"),
-    11: ("qint8", "i1", "ints"),
-    12: ("quint8", "u1", "ints"),
-    BFLOAT16: ("bfloat16", "<u2", "halves"),
-    17: ("uint16", "<u2", "ints"),
-    FLOAT16: ("float16", "<f2", "halves"),
-    22: ("uint32", "<u4", "uints"),
-    23: ("uint64", "<u8", "ulongs"),
+    1: ("float32", "<f4", "float_val"),
+    2: ("float64", "<f8", "double_val"),
+    3: ("int32", "<i4", "int_val"),
+    4: ("uint8", "u1", "int_val"),
+    5: ("int16", "<i2", "int_val"),
+    6: ("int8", "i1", "int_val"),
+    9: ("int64", "<i8", "int64_val"),
+    10: ("bool", "?", "bool_val"),
+    11: ("qint8", "i1", "int_val"),
+    12: ("quint8", "u1", "int_val"),
+    BFLOAT16: ("bfloat16", "<u2", "half_val"),
+    17: ("uint16", "<u2", "int_val"),
+    FLOAT16: ("float16", "<f2", "half_val"),
+    22: ("uint32", "<u4", "uint32_val"),
+    23: ("uint64", "<u8", "uint64_val"),
 }
 _OTHER = {STRING: "string", 8: "complex64", 13: "qint32", 20: "resource", 21: "variant"}
 DTYPES = {number: np.dtype(code) for number, (_, code, _) in _NUMERIC.items()}
@@ -45,6 +45,11 @@ class Damaged(InputError):
 def type_name(number: int) -> str:
     number %= _REFERENCE
     return _NUMERIC[number][0] if number in _NUMERIC else _OTHER.get(number, f"type {number}")
+
+
+def typed(value: Any) -> float:
+    """By way of text, float32's 0.1 becomes the 0.1 that the author typed."""
+    return float(str(np.float32(value)))
 
 
 def widened(stored: np.ndarray, number: int) -> np.ndarray:
@@ -65,32 +70,31 @@ def checked_shape(shape: Sequence[int], name: str, itemsize: int = 4) -> tuple[i
 def listed_values(tensor: Any, number: int) -> np.ndarray:
     """The values that a Tensor message holds, in a row."""
     dtype = DTYPES[number]
-    if content := tensor.content:
+    if content := tensor.tensor_content:
         if len(content) % dtype.itemsize:
             raise Damaged("a tensor's bytes do not fit its type")
         return widened(np.frombuffer(content, dtype), number)
     field = _NUMERIC[number][2]
     values = np.array(getattr(tensor, field))
-    return widened(values.astype("<u2").view(dtype) if field == "halves" else values.astype(dtype), number)
+    return widened(values.astype("<u2").view(dtype) if field == "half_val" else values.astype(dtype), number)
 
 
 def constant_value(tensor: Any, name: str) -> np.ndarray | None:
     """A read-only array, or None for a type that holds neither numbers nor text. The last value listed fills it."""
     if tensor.dtype in DTYPES:
         values = listed_values(tensor, tensor.dtype)
-    elif tensor.dtype == STRING and not tensor.content:
-        values = np.array(list(tensor.strings) or [b""], object)
+    elif tensor.dtype == STRING and not tensor.tensor_content:
+        values = np.array(list(tensor.string_val) or [b""], object)
     else:
         return None
-    shape = checked_shape(dimensions(tensor.shape), name, values.itemsize)
+    shape = checked_shape(dimensions(tensor.tensor_shape), name, values.itemsize)
     count = math.prod(shape)
-    if len(values) > max(count, 1) or (tensor.content and len(values) != count):
+    if len(values) > max(count, 1) or (tensor.tensor_content and len(values) != count):
         raise Damaged(f"the values of {name} do not fit its shape")
     if len(values) <= 1:
         return np.broadcast_to(values.reshape(()) if len(values) else np.zeros((), values.dtype), shape)
-    return np.broadcast_to(
-        (np.pad(values, (0, count - len(values)), "edge") if len(values) < count else values).reshape(shape), shape
-    )
+    filled = np.pad(values, (0, count - len(values)), "edge") if len(values) < count else values
+    return np.broadcast_to(filled.reshape(shape), shape)
 
 
 def joined(shape: tuple[int, ...], pieces: Sequence[tuple[Any, np.ndarray]], name: str) -> np.ndarray:
@@ -99,10 +103,8 @@ def joined(shape: tuple[int, ...], pieces: Sequence[tuple[Any, np.ndarray]], nam
         raise Damaged(f"the slices of {name} do not fill it")
     whole, filled = np.empty(shape, pieces[0][1].dtype), np.zeros(shape, bool)
     for piece, values in pieces:
-        place: Any = (
-            *(slice(span.start, span.start + span.length if span.length else None) for span in piece.extent),
-            ...,
-        )
+        spans = (slice(span.start, span.start + span.length if span.length else None) for span in piece.extent)
+        place: Any = (*spans, ...)
         if len(piece.extent) != len(shape) or whole[place].size != values.size or filled[place].any():
             raise Damaged(f"the slices of {name} do not fit it")
         whole[place], filled[place] = values.reshape(whole[place].shape), True

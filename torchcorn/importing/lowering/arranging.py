@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from torchcorn.importing.lowering.values import MAX_ELEMENTS, CannotCarry, Flow, Held, Made, StoredWeight
+from torchcorn.importing.lowering.flows import FILTERS, Flow, Held, Made
+from torchcorn.importing.lowering.values import MAX_ELEMENTS, CannotCarry, StoredWeight
 from torchcorn.recipe.layer_rules import Misfit, Shape, spell
 from torchcorn.recipe.layers import KINDS
 from torchcorn.tf_files.nodes import Node
@@ -52,7 +53,7 @@ def own_axis(axis: int, rank: int, channels_first: bool) -> str:
     return names[axis % rank - rank] if rank <= 4 else "batch"
 
 
-def held(made: Made, like: Flow, rank: int | None = None, channels_first: bool = False) -> Held:
+def held(made: Made, like: Flow, channels_first: bool = False, rank: int | None = None) -> Held:
     """A layer's output as the tensor of this rank that TensorFlow has."""
     rank = len(like.shape) if rank is None else rank
     shape, view = ((1, 1, 1, *made.shape)[-rank:] if rank else ()), None
@@ -63,7 +64,7 @@ def held(made: Made, like: Flow, rank: int | None = None, channels_first: bool =
         view=view,
         shape=shape if view is None else view.shape,
         images=like.images,
-        is_learned=like.is_learned or made.kind in ("conv", "depthwise_conv", "dense"),
+        is_learned=like.is_learned or made.kind in FILTERS,
         channels_first=channels_first,
     )
 
@@ -85,7 +86,7 @@ def label(result: Held, flow: Flow) -> Held:
     if made.tensor is None and flow.wire and made.inputs and math.prod(made.shape) == math.prod(result.shape):
         if result.view is None:
             made.tensor = flow.wire, False
-        elif result.channels_first and np.array_equal(result.view, held(made, result, 4, True).positions()):
+        elif result.channels_first and np.array_equal(result.view, held(made, result, True, 4).positions()):
             made.tensor = flow.wire, True
     return result
 
@@ -95,7 +96,7 @@ def is_permutation(source: Held) -> bool:
     return source.view is None or (source.view.size == size and bool(np.bincount(source.view.ravel()).max() == 1))
 
 
-def arranged(source: Held, node: Node, rank: int | None = None, channels_first: bool = False) -> Made:
+def arranged(source: Held, node: Node, channels_first: bool = False, rank: int | None = None) -> Made:
     """The layer whose output is this tensor, read with its channels first or last."""
     rank = len(source.shape) if rank is None else rank
     if source.view is None and not channels_first:

@@ -1,11 +1,12 @@
 """Layers that authors write out as arithmetic. Each is proved by its normal form. The rest stays arithmetic."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from torchcorn.importing.lowering.flows import BatchMoments, Flow, Formula
 from torchcorn.importing.lowering.polynomials import (
     Applied,
     Opaque,
@@ -16,11 +17,12 @@ from torchcorn.importing.lowering.polynomials import (
     larger,
     mean,
     number,
-    relu6,
     symbol,
 )
-from torchcorn.importing.lowering.values import FED_NUMBER, BatchMoments, Flow, Formula, Numbers, tidy
+from torchcorn.importing.lowering.values import FED_NUMBER, Numbers, tidy
 
+Settings = dict[str, Any]
+Parts = dict[str, Numbers]
 _MOST_STARTS = 24
 
 
@@ -28,8 +30,8 @@ _MOST_STARTS = 24
 class Idiom:
     kind: str
     start: Flow
-    settings: dict[str, Any] = field(default_factory=dict)
-    weights: dict[str, Numbers] = field(default_factory=dict)
+    settings: Settings = field(default_factory=dict)
+    weights: Parts = field(default_factory=dict)
     channels_first: bool | None = None  # None where the layer treats all elements alike.
     statistics: BatchMoments | None = None
     factor: float = 1.0  # A constant that follows the layer.
@@ -44,7 +46,7 @@ def recognise(end: Formula) -> Idiom | None:
         region = Region(start)
         with suppress(Opaque):
             form = region.form(end)
-            for match in _IDIOMS:
+            for match in (_dropout, _normalisation, _standardisation, _leaky_relu, _activation):
                 if found := match(form, region):
                     if not found.is_loose:
                         return found
@@ -84,9 +86,7 @@ def _dropout(form: Polynomial, region: Region) -> Idiom | None:
         if min(abs(keep - FED_NUMBER), abs(1 - keep - FED_NUMBER)) > 1e-5 or 1 not in (factor, scale):
             return None
         keep = factor = 1.0
-    is_fed = is_fed or any(
-        leaf.node.op == "PlaceholderWithDefault" for each in region.numbers for leaf in each.leaves()
-    )
+    is_fed |= any(leaf.node.op == "PlaceholderWithDefault" for each in region.numbers for leaf in each.leaves())
     settings = {"keep": tidy(keep, 6), "per": per}
     layout = None if per == "element" else region.start.channels_first
     return Idiom("dropout", region.start, settings, {}, layout, None, factor, is_fed and keep == 1, is_loose)
@@ -113,7 +113,7 @@ def _normalisation(form: Polynomial, region: Region) -> Idiom | None:
     gain = (symbol(scale) if scale else number(1)) / root
     centre = x - (form - (symbol(offset) if offset else 0)) / gain
     parts = {part: known for part, known in (("weight", scale), ("bias", offset)) if known}
-    settings: dict[str, Any] = {"epsilon": max(tidy(epsilon), 1e-30), "scale": bool(scale), "centre": bool(offset)}
+    settings: Settings = {"epsilon": max(tidy(epsilon), 1e-30), "scale": bool(scale), "centre": bool(offset)}
     if not epsilon and not region.start.is_learned:
         return None  # Constants that bring the pixels into range.
     rank = len(region.start.shape)
@@ -125,16 +125,9 @@ def _normalisation(form: Polynomial, region: Region) -> Idiom | None:
     if not axes or centre != mean(x, axes) or variance not in _variances(x, axes):
         return None
     if 0 in axes and len(axes) == rank - 1:
-        means_at, variances_at = (
-            tuple(
-                value.wire
-                for value, found in region.forms.items()
-                if found == wanted and isinstance(value, Flow) and value.wire
-            )
-            for wanted in (centre, variance)
-        )
         (channel,) = set(range(rank)) - set(axes)
-        return _batch_norm(region, settings, parts, channel, BatchMoments(means_at, variances_at))
+        statistics = BatchMoments(region.wires_of(centre), region.wires_of(variance))
+        return _batch_norm(region, settings, parts, channel, statistics)
     return _layer_norm(region, settings, parts, axes)
 
 
@@ -149,11 +142,7 @@ def _lone(form: Polynomial) -> Numbers | None:
 
 
 def _batch_norm(
-    region: Region,
-    settings: dict[str, Any],
-    parts: dict[str, Numbers],
-    axis: int | None,
-    statistics: BatchMoments | None,
+    region: Region, settings: Settings, parts: Parts, axis: int | None, statistics: BatchMoments | None
 ) -> Idiom | None:
     shape = region.start.shape
     for channel in (len(shape) - 1, 1) if len(shape) == 4 else (len(shape) - 1,):
@@ -164,17 +153,12 @@ def _batch_norm(
     return None
 
 
-def _layer_norm(
-    region: Region, settings: dict[str, Any], parts: dict[str, Numbers], axes: tuple[int, ...]
-) -> Idiom | None:
+def _layer_norm(region: Region, settings: Settings, parts: Parts, axes: tuple[int, ...]) -> Idiom | None:
     shape = region.start.shape
     last = len(shape) - 1
     over = {tuple(range(1, last + 1)): "all", (last,): "channels"} | ({(1, 2): "pixels"} if last == 3 else {})
-    if (
-        axes not in over
-        or not region.spans <= {(last,)}
-        or any(known.array.size != shape[last] for known in parts.values())
-    ):
+    is_by_channel = region.spans <= {(last,)} and all(known.array.size == shape[last] for known in parts.values())
+    if axes not in over or not is_by_channel:
         return None
     return Idiom("layer_norm", region.start, settings | {"over": over[axes]}, parts, False)
 
@@ -184,14 +168,12 @@ def _standardisation(form: Polynomial, region: Region) -> Idiom | None:
     start, x = region.start, region.x
     if not form.calls("sum") or len(start.shape) < 3 or region.marks - {"batch"} or region.spans:
         return None
-    rank = len(start.shape)
+    rank, size = len(start.shape), math.prod(start.shape)
+    floors = [known for known in region.numbers if abs(known.array * math.sqrt(size) - 1).max() < 1e-6]
     for axes in {tuple(range(rank - 3, rank)), tuple(range(start.count > 1, rank))}:
-        if (start.count > 1 and 0 in axes) or math.prod(start.shape[axis] for axis in axes) != math.prod(start.shape):
+        if (start.count > 1 and 0 in axes) or math.prod(start.shape[axis] for axis in axes) != size:
             continue
         centre = mean(x, axes)
-        floors = [
-            known for known in region.numbers if abs(known.array * math.sqrt(math.prod(start.shape)) - 1).max() < 1e-6
-        ]
         for spread in _variances(x, axes):
             if any(form == (x - centre) / larger(call("Sqrt", spread), region.form(floor)) for floor in floors):
                 return Idiom("standardise", start, channels_first=start.channels_first)
@@ -199,21 +181,19 @@ def _standardisation(form: Polynomial, region: Region) -> Idiom | None:
 
 
 def _leaky_relu(form: Polynomial, region: Region) -> Idiom | None:
-    x = region.x
+    start, x = region.start, region.x
     if region.marks or not (form.calls("Abs") or form.calls("Step")):
         return None
     for positive in ((x + absolute(x)) / 2, x * call("Step", x)):
         slope = form.coefficient(x) - form.coefficient(absolute(x))
         if form == positive + (x - positive) * slope:
-            return (
-                Idiom("leaky_relu", region.start, {"alpha": tidy(slope, 6)}) if slope else Idiom("relu", region.start)
-            )
+            return Idiom("leaky_relu", start, {"alpha": tidy(slope, 6)}) if slope else Idiom("relu", start)
         for weight in (factor for factor in form.factors if isinstance(factor, Numbers)):
-            shape, last = region.start.shape, len(region.start.shape) - 1
+            shape, last = start.shape, len(start.shape) - 1
             whole = tuple(axis for axis, size in enumerate(shape) if size > 1)
             per = {whole: "element", (): "layer", (last,): "channel"}.get(min(region.spans, default=()))
             if per and len(region.spans) == 1 and form == positive + (x - positive) * symbol(weight):
-                return Idiom("prelu", region.start, {"per": per}, {"weight": weight}, False)
+                return Idiom("prelu", start, {"per": per}, {"weight": weight}, False)
     return None
 
 
@@ -224,8 +204,8 @@ def _activation(form: Polynomial, region: Region) -> Idiom | None:
     cubic = (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)
     forms: dict[Polynomial, tuple[str, dict[str, Any]]] = {
         x * call("Sigmoid", x): ("silu", {}),
-        relu6(x + 3) / 6: ("hard_sigmoid", {}),
-        x * relu6(x + 3) / 6: ("hard_swish", {}),
+        call("Relu6", x + 3) / 6: ("hard_sigmoid", {}),
+        x * call("Relu6", x + 3) / 6: ("hard_swish", {}),
         x * call("Tanh", call("Softplus", x)): ("mish", {}),
         x * (call("Erf", x / math.sqrt(2)) + 1) / 2: ("gelu", {}),
         x * call("Erfc", x / -math.sqrt(2)) / 2: ("gelu", {}),
@@ -237,12 +217,3 @@ def _activation(form: Polynomial, region: Region) -> Idiom | None:
         if form == powers / (mean(powers, last) * region.start.shape[-1]):
             return Idiom("softmax", region.start, channels_first=False)
     return None
-
-
-_IDIOMS: tuple[Callable[[Polynomial, Region], Idiom | None], ...] = (
-    _dropout,
-    _normalisation,
-    _standardisation,
-    _leaky_relu,
-    _activation,
-)

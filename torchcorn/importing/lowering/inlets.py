@@ -8,11 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from torchcorn.errors import InputError
-from torchcorn.importing.lowering.formula_ops import settle
-from torchcorn.importing.lowering.layer_ops import RESIZES
+from torchcorn.importing.lowering.flows import Flow, Held, Images, Made, Value, in_order
+from torchcorn.importing.lowering.formula_layers import settle
+from torchcorn.importing.lowering.layer_ops import CONVOLUTIONS, RESIZES
 from torchcorn.importing.lowering.numpy_ops import operation
 from torchcorn.importing.lowering.pipelines import delivered_shape, is_delivery
-from torchcorn.importing.lowering.values import OPEN_BATCH, Flow, Held, Images, Made, Numbers, Value, in_order
+from torchcorn.importing.lowering.values import OPEN_BATCH, Numbers
 from torchcorn.recipe.layer_rules import Misfit, Shape, pair, spell
 from torchcorn.recipe.layers import KINDS, Filtered, Pool
 from torchcorn.records.layouts.raw import square_shape
@@ -24,7 +25,6 @@ _DECODERS = ("DecodeJpeg", "DecodePng", "DecodeBmp", "DecodeGif", "DecodeImage")
 _PARSERS = ("ParseExample", "ParseExampleV2", "ParseSingleExample")
 _TRIAL_SIDE = 320  # Of the image that is followed until the graph shows its true size.
 _LARGEST_SIDE = 1024
-_CONVOLUTIONS = ("Conv2D", "DepthwiseConv2dNative")
 _MAX_VALUES = 2**26
 
 
@@ -56,24 +56,15 @@ class Inlet:
 
     def flow(self) -> Held:
         made = Made("input", (), self.image, self.wire.node, {"is_bytes": self.is_bytes, "inlet": self})
-        view = (
-            np.arange(math.prod(self.image), dtype=np.int32).reshape(self.image).transpose(2, 0, 1)
-            if self.channels_first
-            else None
-        )
-        first = self.channels_first and len(self.tensor) == 4
-        return Held(
-            made=made,
-            view=None if view is None else view.reshape(self.tensor),
-            shape=self.tensor,
-            images=self.images,
-            channels_first=first,
-        )
+        view, first = None, self.channels_first and len(self.tensor) == 4
+        if self.channels_first:
+            pixels = np.arange(math.prod(self.image), dtype=np.int32).reshape(self.image)
+            view = pixels.transpose(2, 0, 1).reshape(self.tensor)
+        return Held(made=made, view=view, shape=self.tensor, images=self.images, channels_first=first)
 
 
-def is_source(wire: Wire) -> bool:
+def is_source(node: Node) -> bool:
     """Whether numbers first appear here, out of a file's bytes or a record."""
-    node = wire.node
     if node.op in ("Slice", "StridedSlice"):  # The pixels of a row that also holds its label.
         return node.input(0).op == "DecodeRaw" and not node.attributes.get("shrink_axis_mask") and _runs_forward(node)
     if operation(node) == "Gather":  # tf.train.slice_input_producer, on an array in the graph.
@@ -88,21 +79,14 @@ def _runs_forward(node: Node) -> bool:
 
 def _decoders(node: Node) -> list[Node]:
     """tf.image.decode_image chooses among decoders by the file's first bytes."""
-    passing = ("Merge", "Squeeze", "Reshape", "Identity")
-    if node.op != "Merge":
-        return [node] * (node.op in _DECODERS)
-    found = reach(
-        [node],
-        lambda each: (
-            [wire.node for wire in each.inputs[: None if each.op == "Merge" else 1]] if each.op in passing else []
-        ),
-    )
-    ends = [each for each in found if each.op not in passing]
-    return (
-        ends
-        if all(each.op in (*_DECODERS, "DecodeRaw") for each in ends) and any(each.op in _DECODERS for each in ends)
-        else []
-    )
+
+    def before(each: Node) -> list[Node]:
+        count = {"Merge": None, "Squeeze": 1, "Reshape": 1, "Identity": 1}.get(each.op, 0)
+        return [wire.node for wire in each.inputs[:count]]
+
+    ends = [each for each in reach([node], before) if not before(each)] if node.op == "Merge" else [node]
+    others = {each.op for each in ends} - {"DecodeRaw"}
+    return ends if others and others <= {*_DECODERS} else []
 
 
 def inlet_at(wire: Wire, given: Shape | None, shown: Shape | None) -> Inlet:
@@ -150,36 +134,27 @@ def _stated(wire: Wire) -> tuple[Shape, int]:
         return (shape if shape and len(shape) == 3 else (-1, -1, channels)), 0
     if node.op in _PARSERS:
         sparse = node.attributes.get("num_sparse", node.attributes.get("Nsparse", 0))
-        is_batch = node.op == "ParseExample" or len(shape or ()) > len(
-            node.attributes["dense_shapes"][wire.port - 3 * sparse]
-        )
-        return node.attributes["dense_shapes"][wire.port - 3 * sparse], -is_batch
-    if node.op in ("DecodeRaw", "Slice", "StridedSlice") and is_source(wire):
+        own = node.attributes["dense_shapes"][wire.port - 3 * sparse]
+        return own, -(node.op == "ParseExample" or len(shape or ()) > len(own))
+    if node.op in ("DecodeRaw", "Slice", "StridedSlice") and is_source(node):
         return (shape or (-1,))[-1:], -(len(shape or ()) > 1)
     if not shape:
         return (), 0 if node.attributes.get("is_single") else -1
     is_one_image = len(shape) == 1 or (len(shape) == 3 and shape[2] in (1, 3) and (shape[0] > 1 or shape[1] == -1))
-    return (
-        (shape, 0)
-        if is_one_image or node.attributes.get("is_single") or (operation(node) == "Gather" and is_source(wire))
-        else (shape[1:], shape[0])
-    )
+    is_one_image = is_one_image or node.attributes.get("is_single") or (operation(node) == "Gather" and is_source(node))
+    return (shape, 0) if is_one_image else (shape[1:], shape[0])
 
 
 def _is_bytes(node: Node) -> bool:
-    if node.op in ("Slice", "StridedSlice") and is_source(Wire(node)):
-        node = node.input(0)
-    if decoders := _decoders(node):
-        return all(
-            each.attributes.get("dtype", each.attributes.get("out_type", "uint8")) == "uint8" for each in decoders
-        )
-    return node.attributes.get("out_type" if node.op == "DecodeRaw" else "dtype") == "uint8"
+    node = node.input(0) if node.op in ("Slice", "StridedSlice") and is_source(node) else node
+    types = [each.attributes.get("dtype", each.attributes.get("out_type", "uint8")) for each in _decoders(node)]
+    return {*(types or [node.attributes.get("out_type" if node.op == "DecodeRaw" else "dtype")])} == {"uint8"}
 
 
-def look_for_shape(inlet: Inlet, wire: Wire, operands: Sequence[Value], has_given: bool) -> None:
+def look_for_shape(inlet: Inlet | None, wire: Wire, operands: Sequence[Value], has_given: bool) -> None:
     """While the image's size is open, the first operation that states it settles it."""
-    flow, wanted, op = operands[0], inlet.wanted, operation(wire.node)
-    if not isinstance(flow, Flow) or wanted is None:
+    flow, op = operands[0], operation(wire.node)
+    if not isinstance(flow, Flow) or inlet is None or (wanted := inlet.wanted) is None:
         return
     other = operands[1] if len(operands) > 1 and isinstance(operands[1], Numbers) else None
     sizes = _sizes_shown(wire, flow, other, inlet)
@@ -189,7 +164,8 @@ def look_for_shape(inlet: Inlet, wire: Wire, operands: Sequence[Value], has_give
             _find_side(settle(flow).made, sizes[0], wanted)
     elif len(sizes) == 1 and op == "MatMul":
         is_flat = len(inlet.tensor) < 3 or len(flow.shape) == len(inlet.tensor)
-        raise ShapeFound(sizes) if is_flat else _square(sizes[0])
+        shape = sizes if is_flat else square_shape(sizes[0], "uint8")
+        raise ShapeFound(shape) if shape else OpenShape()
     elif len(sizes) in (2, 3):
         found = tuple(known if known > 0 else new for known, new in zip(wanted, (*sizes, 1), strict=False))
         note = f"how {wire.node} {RESIZED}, unless --shape or --data gives one size"
@@ -206,16 +182,12 @@ def _sizes_shown(wire: Wire, flow: Flow, other: Numbers | None, inlet: Inlet) ->
     if op == "Reshape":
         sizes = tuple(other.array.ravel().tolist())
         return sizes[len(sizes) == 4 or flow.count > 1 or (len(sizes) > 1 and sizes[0] == -1) :]
-    if op in _CONVOLUTIONS:
+    if op in CONVOLUTIONS:
         is_first = inlet.channels_first or (node.attributes.get("data_format") == "NCHW" and flow.shape == inlet.tensor)
         return (other.shape[2], -1, -1) if is_first else (-1, -1, other.shape[2])
     if op == "MatMul":
         return (other.shape[bool(node.attributes.get("transpose_b"))],)
     return (*other.array.tolist(), -1) if op in RESIZES else ()
-
-
-def _square(count: int) -> Exception:
-    return ShapeFound(shape) if (shape := square_shape(count, "uint8")) else OpenShape()
 
 
 def _find_side(last: Made, count: int, wanted: Shape) -> None:

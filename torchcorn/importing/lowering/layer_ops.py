@@ -8,24 +8,23 @@ from typing import Any
 import numpy as np
 
 from torchcorn.importing.lowering.arranging import held, make
-from torchcorn.importing.lowering.formula_ops import augmentation, each_element, formula, layer_of, settle
+from torchcorn.importing.lowering.flows import BatchMoments, Flow, Held, Made, Value
+from torchcorn.importing.lowering.formula_layers import each_element, layer_of, one_layer, settle
+from torchcorn.importing.lowering.formula_ops import augmentation, formula
 from torchcorn.importing.lowering.values import (
-    BatchMoments,
     CannotCarry,
-    Flow,
-    Held,
-    Made,
     Numbers,
     StoredWeight,
-    Value,
+    compact,
     fixed,
     is_uniform,
     tidy,
-    typed,
     whole_numbers,
 )
+from torchcorn.recipe import layer_rules
 from torchcorn.recipe.shapes import same_padding
 from torchcorn.tf_files.nodes import Node, Wire
+from torchcorn.tf_files.tensors import typed
 
 Margins = list[list[int]]  # Before and after, for rows and for columns.
 
@@ -35,8 +34,7 @@ class Interleaved(Flow):
     """Between SpaceToBatchND and BatchToSpaceND, which is how TensorFlow 1 dilates a convolution."""
 
     source: Flow
-    block: list[int]
-    margins: Margins
+    blocks: tuple[list[int], np.ndarray]
     filtered: tuple[Node, Value] | None = None
 
 
@@ -49,18 +47,14 @@ def _is_first(node: Node) -> bool:
 def _image(flow: Value, node: Node) -> Made:
     if len(flow.shape) != 4:
         raise CannotCarry(node, f"its input has the shape {flow.shape}, which is no image")
-    return layer_of(flow, node, 4, _is_first(node))
+    return layer_of(flow, node, _is_first(node))
 
 
 def _window(sizes: Any, node: Node) -> int | tuple[int, int]:
     batch, rows, columns, channels = (sizes[0], *sizes[2:], sizes[1]) if _is_first(node) else sizes
     if batch != 1 or channels != 1:
         raise CannotCarry(node, "its window spans images or channels")
-    return _compact(rows, columns)
-
-
-def _compact(rows: int, columns: int) -> int | tuple[int, int]:
-    return rows if rows == columns else (rows, columns)
+    return compact(rows, columns)
 
 
 def _convolution(node: Node, flow: Flow, kernel: Value) -> Flow:
@@ -78,43 +72,42 @@ def _filtered(node: Node, flow: Flow, kernel: Value, dilation: Any, margins: Mar
     rows, columns, inputs, outputs = kernel.shape
     stride, padding = _window(node.attributes["strides"], node), node.attributes["padding"].lower()
     if margins is not None:
-        axes = zip(
-            source.shape, (rows, columns), np.broadcast_to(dilation, 2), np.broadcast_to(stride, 2), strict=False
+        windows = zip(
+            source.shape, layer_rules.reach((rows, columns), dilation), layer_rules.pair(stride), strict=False
         )
-        same = [list(same_padding(size, (span - 1) * gap + 1, step)) for size, span, gap, step in axes]
+        same = [list(same_padding(*window)) for window in windows]
         padding = "same" if margins == same else "valid"
         if margins != same and any(map(any, margins)):
             source = make("pad", source, node, rows=tuple(margins[0]), columns=tuple(margins[1]))
-    settings = {"kernel": _compact(rows, columns), "stride": stride, "dilation": dilation, "padding": padding}
+    settings = {"kernel": compact(rows, columns), "stride": stride, "dilation": dilation, "padding": padding}
     if node.op == "Conv2D":
         groups = max(source.shape[2] // inputs, 1)
         made = make("conv", source, node, weights, channels=outputs, groups=groups, bias=False, **settings)
     else:
         made = make("depthwise_conv", source, node, weights, multiplier=outputs, bias=False, **settings)
-    return held(made, flow, 4, _is_first(node))
+    return held(made, flow, _is_first(node))
+
+
+def _blocks(node: Node, operands: tuple[Value, ...]) -> tuple[list[int], np.ndarray]:
+    """The size of its blocks, and its margins."""
+    block = whole_numbers(operands[0], node) if len(operands) == 2 else [node.attributes["block_size"]] * 2
+    return block, fixed(operands[-1], node).array
 
 
 def _interleave(node: Node, flow: Flow, *operands: Value) -> Flow:
-    block = whole_numbers(operands[0], node) if len(operands) == 2 else [node.attributes["block_size"]] * 2
-    margins = fixed(operands[-1], node).array.tolist()
-    return Interleaved(shape=flow.shape, images=flow.images, source=flow, block=block, margins=margins)
+    return Interleaved(shape=flow.shape, images=flow.images, source=flow, blocks=_blocks(node, operands))
 
 
 def _deinterleave(node: Node, flow: Flow, *operands: Value) -> Flow:
-    block = whole_numbers(operands[0], node) if len(operands) == 2 else [node.attributes["block_size"]] * 2
-    if not isinstance(flow, Interleaved) or flow.filtered is None or block != flow.block:
-        raise CannotCarry(node, "it is no part of a dilated convolution")
-    convolution, kernel = flow.filtered
-    attributes, crops = convolution.attributes, fixed(operands[-1], node).array
-    margins = np.array(flow.margins) - crops
-    if _is_first(convolution) and block[0] == 1 and not margins[0].any():
-        block, margins = block[1:], margins[1:]
-    elif _is_first(convolution):
-        raise CannotCarry(node, "it is no part of a dilated convolution")
-    is_plain = {*attributes["strides"], *attributes.get("dilations", ())} == {1} and attributes["padding"] == "VALID"
-    if not is_plain or len(block) != 2 or margins.min() < 0:
-        raise CannotCarry(node, "it is no part of a dilated convolution")
-    return _filtered(convolution, flow.source, kernel, _compact(*block), margins.tolist())
+    block, crops = _blocks(node, operands)
+    if isinstance(flow, Interleaved) and flow.filtered and block == flow.blocks[0]:
+        (convolution, kernel), margins = flow.filtered, flow.blocks[1] - crops
+        attributes, spare = convolution.attributes, int(_is_first(convolution))  # Channels that come first stay whole.
+        is_plain = {*attributes["strides"], *attributes.get("dilations", ()), *block[:spare]} == {1}
+        is_plain = is_plain and attributes["padding"] == "VALID" and not margins[:spare].any()
+        if is_plain and len(block) == spare + 2 and margins.min() >= 0:
+            return _filtered(convolution, flow.source, kernel, compact(*block[spare:]), margins[spare:].tolist())
+    raise CannotCarry(node, "it is no part of a dilated convolution")
 
 
 def _matrix_product(node: Node, flow: Value, matrix: Value) -> Flow:
@@ -128,9 +121,8 @@ def _matrix_product(node: Node, flow: Value, matrix: Value) -> Flow:
         raise CannotCarry(node, f"its matrix takes {inputs:,} values, but each image gives it {flow.shape[-1]:,}")
     if (rows := math.prod(flow.shape[:-1])) > 1:  # The same matrix at every position.
         grid = source.made.shape if source.made.shape[2:] == (inputs,) and source.view is None else (1, rows, inputs)
-        cells = replace(
-            source, shape=(1, *grid), view=None if source.view is None else source.view.reshape(1, *grid), wire=None
-        )
+        view = None if source.view is None else source.view.reshape(1, *grid)
+        cells = replace(source, shape=(1, *grid), view=view, wire=None)
         weights = {"weight": StoredWeight(known, lambda array: (array.T if is_turned else array)[None, None])}
         made = make("conv", layer_of(cells, node), node, weights, channels=units, kernel=1, bias=False)
         return replace(held(made, flow), shape=(*flow.shape[:-1], units))
@@ -147,14 +139,13 @@ def _pool(node: Node, flow: Flow, *window: Value) -> Flow:
         raise CannotCarry(node, "its padding is neither SAME nor VALID")
     source, kind = _image(flow, node), "average_pool" if node.op == "AvgPool" else "max_pool"
     made = make(kind, source, node, kernel=_window(kernel, node), stride=_window(stride, node), padding=padding)
-    return held(made, flow, 4, _is_first(node))
+    return held(made, flow, _is_first(node))
 
 
 def _response_norm(node: Node, flow: Flow) -> Flow:
     stated = {name: typed(node.attributes[name]) for name in ("bias", "alpha", "beta") if name in node.attributes}
-    return held(
-        make("lrn", _image(flow, node), node, None, radius=node.attributes.get("depth_radius", 5), **stated), flow
-    )
+    radius = node.attributes.get("depth_radius", 5)
+    return held(make("lrn", _image(flow, node), node, None, radius=radius, **stated), flow)
 
 
 def _fused_batch_norm(node: Node, flow: Flow, scale: Value, offset: Value, mean: Value, variance: Value) -> Flow:
@@ -165,14 +156,13 @@ def _fused_batch_norm(node: Node, flow: Flow, scale: Value, offset: Value, mean:
         centred = formula(node, formula(node, flow, mean, op="Sub"), gain, op="Mul")
         return formula(node, formula(node, centred, scale, op="Mul"), offset, op="Add")
     parts = {"weight": scale, "bias": offset}
+    momentum = attributes.get("momentum", 1 - attributes.get("exponential_avg_factor", 1))
     if not is_training or attributes.get("exponential_avg_factor", 1) != 1:
         parts |= {"running_mean": mean, "running_var": variance}
     result = _batch_norm(node, flow, parts, epsilon, _is_first(node))
     result.made.settings["variance"] = attributes.get("variance", "unbiased")
     if "momentum" in attributes or (is_training and "running_mean" in parts):
-        result.made.settings["decay"] = tidy(
-            attributes.get("momentum", 1 - attributes.get("exponential_avg_factor", 1)), 6
-        )
+        result.made.settings["decay"] = tidy(momentum, 6)
     if is_training:
         result.made.statistics = BatchMoments((Wire(node, 1),), (Wire(node, 2),))
     return result
@@ -194,7 +184,7 @@ def _batch_norm(node: Node, flow: Flow, parts: dict[str, Value], epsilon: float,
         if known and is_filler and is_uniform(known.array) and known.array.flat[0] == neutral:
             del weights[part]
     settings = {"epsilon": max(epsilon, 1e-30), "scale": "weight" in weights, "centre": "bias" in weights}
-    return held(make("batch_norm", layer_of(flow, node, None, first), node, weights, **settings), flow, None, first)
+    return one_layer("batch_norm", flow, node, first, weights=weights, **settings)
 
 
 def as_layer_norm(node: Node) -> Wire | None:
@@ -214,9 +204,7 @@ def _layer_norm(node: Node, flow: Flow, grouped: Numbers, scale: Numbers, offset
     if not (is_plain and over and batch == columns == 1 and after.array.tolist()[1:] == [*flow.shape[1:]]):
         raise CannotCarry(node, "it mixes the images of a batch")
     epsilon = typed(node.attributes.get("epsilon", 1e-4))
-    return held(
-        make("layer_norm", layer_of(flow, node), node, epsilon=epsilon, over=over, scale=False, centre=False), flow
-    )
+    return one_layer("layer_norm", flow, node, epsilon=epsilon, over=over, scale=False, centre=False)
 
 
 def _softmax(node: Node, flow: Flow) -> Flow:
@@ -224,7 +212,7 @@ def _softmax(node: Node, flow: Flow) -> Flow:
     if len(flow.shape) == 2 and flow.shape[0] > 1:  # Several rows for each image.
         view = source.positions().reshape(1, 1, *flow.shape)
         source = replace(source, shape=view.shape, view=view, wire=None)
-    return replace(held(make(kind, layer_of(source, node), node), source), shape=flow.shape)
+    return replace(one_layer(kind, source, node), shape=flow.shape)
 
 
 def _resize(node: Node, flow: Flow, size: Value) -> Flow:
@@ -234,22 +222,17 @@ def _resize(node: Node, flow: Flow, size: Value) -> Flow:
     method = {"ResizeBilinear": "bilinear", "ResizeNearestNeighbor": "nearest", "ResizeBicubic": "bicubic"}.get(node.op)
     if method is None:
         raise CannotCarry(node, f"torchcorn cannot resize that way. Import it for images of {rows}x{columns}")
-    align = (
-        "corners"
-        if attributes.get("align_corners")
-        else "centres"
-        if attributes.get("half_pixel_centers")
-        else "origin"
-    )
-    return held(make("resize", source, node, size=_compact(rows, columns), method=method, align=align), flow)
+    align = "centres" if attributes.get("half_pixel_centers") else "origin"
+    align = "corners" if attributes.get("align_corners") else align
+    return held(make("resize", source, node, size=compact(rows, columns), method=method, align=align), flow)
 
 
 def _dropout(node: Node, flow: Flow) -> Flow:
     """What a Keras file says of its Dropout layers."""
-    keep, first = tidy(1 - node.attributes["rate"], 6), flow.channels_first
-    if (per := node.attributes["per"]) == "element":
+    keep, per = tidy(1 - node.attributes["rate"], 6), node.attributes["per"]
+    if per == "element":
         return each_element("dropout", flow, node, keep=keep)
-    return held(make("dropout", layer_of(flow, node, None, first), node, keep=keep, per=per), flow, None, first)
+    return one_layer("dropout", flow, node, flow.channels_first, keep=keep, per=per)
 
 
 def _training_only(node: Node, flow: Flow) -> Flow:
@@ -263,9 +246,10 @@ def _adjust(node: Node, flow: Flow, amount: Value) -> Flow:
     return augmentation(node, flow)
 
 
+CONVOLUTIONS = ("Conv2D", "DepthwiseConv2dNative")
 RESIZES = ("ResizeBilinear", "ResizeNearestNeighbor", "ResizeBicubic", "ResizeArea")
 LAYER_OPS: dict[str, Callable[..., Value]] = {
-    **dict.fromkeys(("Conv2D", "DepthwiseConv2dNative"), _convolution),
+    **dict.fromkeys(CONVOLUTIONS, _convolution),
     **dict.fromkeys(("SpaceToBatchND", "SpaceToBatch"), _interleave),
     **dict.fromkeys(("BatchToSpaceND", "BatchToSpace"), _deinterleave),
     **dict.fromkeys(("MaxPool", "MaxPoolV2", "MaxPoolWithArgmax", "AvgPool"), _pool),

@@ -12,6 +12,7 @@ from torchcorn.tf_files.nodes import Node
 
 Attributes = Mapping[str, Any]
 Array = np.ndarray
+_MASKS = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
 
 # Names of one operation, from different versions of TensorFlow.
 SYNONYMS = {
@@ -78,9 +79,6 @@ def _strided_slice(a: Attributes, x: Array, begin: Array, end: Array, strides: A
         span = slice(None if has["begin"] else start, None if has["end"] else stop, step)
         key.append(... if has["ellipsis"] else None if has["new_axis"] else start if has["shrink_axis"] else span)
     return x[tuple(key)]
-
-
-_MASKS = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
 
 
 def _slice(_: Attributes, x: Array, begin: Array, size: Array) -> Array:
@@ -151,10 +149,14 @@ def _log_softmax(x: Array) -> Array:
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
+def softmax(x: Array) -> Array:
+    return np.exp(_log_softmax(x))
+
+
 def _cross_entropy(_: Attributes, logits: Array, labels: Array) -> list[Array]:
     if labels.shape != logits.shape:
         raise ValueError("its labels do not fit its logits")
-    return [-(labels * _log_softmax(logits)).sum(-1), np.exp(_log_softmax(logits)) - labels]
+    return [-(labels * _log_softmax(logits)).sum(-1), softmax(logits) - labels]
 
 
 def _sparse_cross_entropy(a: Attributes, logits: Array, labels: Array) -> list[Array]:
@@ -205,8 +207,14 @@ def _dequantize(a: Attributes, x: Array, low: Array, high: Array) -> Array:
     return (start + x * step).astype(np.float32)
 
 
+# numpy has these under the same names, in its own spelling.
+_SAME_IN_NUMPY = (
+    *("add", "maximum", "minimum", "abs", "sign", "square", "sqrt", "reciprocal", "exp", "log", "log1p", "tanh"),
+    *("floor", "ceil", "zeros_like", "ones_like", "equal", "not_equal", "less", "less_equal", "greater"),
+    *("greater_equal", "logical_and", "logical_or", "logical_not"),
+)
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    "Add": np.add,
+    **{"".join(map(str.capitalize, name.split("_"))): getattr(np, name) for name in _SAME_IN_NUMPY},
     "AddN": lambda *terms: reduce(np.add, terms),
     "Sub": np.subtract,
     "Mul": np.multiply,
@@ -216,51 +224,24 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "FloorMod": np.mod,
     "Mod": np.fmod,
     "Pow": np.power,
-    "Maximum": np.maximum,
-    "Minimum": np.minimum,
     "SquaredDifference": lambda x, y: np.square(x - y),
     "ClipByValue": np.clip,
     "Neg": np.negative,
-    "Abs": np.abs,
-    "Sign": np.sign,
-    "Square": np.square,
-    "Sqrt": np.sqrt,
     "Rsqrt": lambda x: 1 / np.sqrt(x),
-    "Reciprocal": np.reciprocal,
-    "Exp": np.exp,
-    "Log": np.log,
-    "Log1p": np.log1p,
-    "Tanh": np.tanh,
     "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "Softplus": lambda x: np.logaddexp(x, 0),
     "Relu": lambda x: np.maximum(x, 0),
-    "Floor": np.floor,
-    "Ceil": np.ceil,
     "Round": np.rint,
-    "Equal": np.equal,
-    "NotEqual": np.not_equal,
-    "Less": np.less,
-    "LessEqual": np.less_equal,
-    "Greater": np.greater,
-    "GreaterEqual": np.greater_equal,
-    "LogicalAnd": np.logical_and,
-    "LogicalOr": np.logical_or,
-    "LogicalNot": np.logical_not,
-    "ZerosLike": np.zeros_like,
-    "OnesLike": np.ones_like,
     "StopGradient": np.asarray,
-    "Softmax": lambda x: np.exp(_log_softmax(x)),
+    "Softmax": softmax,
     "LogSoftmax": _log_softmax,
     "L2Loss": lambda x: np.square(x).sum() / 2,
-}
-_REDUCTIONS: dict[str, Callable[..., Any]] = {
-    name: getattr(np, name.lower()) for name in ("Sum", "Mean", "Prod", "Max", "Min", "All", "Any")
 }
 
 FOLDS: dict[str, Callable[..., Any]] = {
     **REARRANGING,
     **{name: _each(function) for name, function in _ELEMENTWISE.items()},
-    **{name: _reduction(function) for name, function in _REDUCTIONS.items()},
+    **{op: _reduction(getattr(np, op.lower())) for op in ("Sum", "Mean", "Prod", "Max", "Min", "All", "Any")},
     "Cast": _cast,
     "Select": _select,
     "Shape": lambda a, x: np.array(x.shape, np.int64),

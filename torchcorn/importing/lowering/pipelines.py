@@ -1,6 +1,7 @@
 """What goes into a queue, an iterator or a loop over the batch, as more of the same graph.
 
-Three operations are ours: Batched and Unbatched add and remove the batch axis, and Fed is where nothing more is known.
+Four operations are ours. Batched and Unbatched add and remove the batch axis, Alike is any one of its inputs, and Fed
+is where nothing more is known.
 """
 
 from collections.abc import Sequence
@@ -9,10 +10,10 @@ from torchcorn.importing.lowering.values import CannotCarry
 from torchcorn.tf_files.nodes import NOTHING, Graph, Node, Wire, upstream
 
 _ITERATORS = ("IteratorGetNext", "IteratorGetNextSync")
-_BATCHING = ("BatchDataset", "ParallelBatchDataset", "MapAndBatchDataset", "PaddedBatchDataset")
-_MAPPING = ("MapDataset", "ParallelMapDataset", "MapAndBatchDataset")
-_NESTING = ("FlatMapDataset", "InterleaveDataset", "ParallelInterleaveDataset", "LegacyParallelInterleaveDataset")
-_STORED = ("TensorSliceDataset", "TensorDataset", "GeneratorDataset")
+_BATCHING = ("Batch", "ParallelBatch", "MapAndBatch", "PaddedBatch")
+_MAPPING = ("Map", "ParallelMap", "MapAndBatch")
+_NESTING = ("FlatMap", "Interleave", "ParallelInterleave", "LegacyParallelInterleave")
+_STORED = ("TensorSlice", "Tensor", "Generator", "TFRecord", "FixedLengthRecord", "TextLine", "Range")
 # These choose, order or hold back elements, and change none.
 _ORDERING = (
     *("Shuffle", "ShuffleAndRepeat", "Repeat", "Take", "Skip", "Shard", "Filter", "Cache", "Prefetch", "IgnoreErrors"),
@@ -66,56 +67,45 @@ def _enqueued(wire: Wire) -> Wire:
         return _fed(wire, elements[0].node.attributes.get("dtype") if elements else None)
     if enqueues[0].op.startswith("QueueEnqueueMany"):
         elements = [_ours("Unbatched", node.name, element) for element in elements]
-    element = elements[0] if len(set(elements)) == 1 else _ours("Alike", node.name, *dict.fromkeys(elements))
+    element = _any_of(node, elements)
     is_many = node.op.startswith(("QueueDequeueMany", "QueueDequeueUpTo"))
     return _ours("Batched", node.name, element, node.inputs[1]) if is_many else element
 
 
 def _iterated(wire: Wire, graph: Graph) -> Wire:
-    iterator, datasets = wire.node.input(0), []
-    if iterator.op == "OneShotIterator":
-        datasets = _called(graph, iterator, "dataset_factory", [])
-    elif iterator.op.startswith("IteratorFromStringHandle"):  # Any of the graph's iterators may stand behind it.
-        handles = [node.input(0) for node in graph.nodes if node.op == "IteratorToStringHandle"]
-        datasets = [
-            each
-            for handle in handles
-            if handle.op == "OneShotIterator"
-            for each in _called(graph, handle, "dataset_factory", [])
-        ]
-        datasets += [user.inputs[0] for handle in handles for user in handle.users if user.op == "MakeIterator"]
-    else:
-        datasets = [user.inputs[0] for user in iterator.users if user.op == "MakeIterator"]
-    elements = [_element(dataset.node, graph, wire, 0)[wire.port] for dataset in datasets]
-    return (
-        _fed(wire) if not elements else elements[0] if len(elements) == 1 else _ours("Alike", wire.node.name, *elements)
-    )
+    iterators = [wire.node.input(0)]
+    if iterators[0].op.startswith("IteratorFromStringHandle"):  # Any of the graph's iterators may stand behind it.
+        iterators = [node.input(0) for node in graph.nodes if node.op == "IteratorToStringHandle"]
+    datasets = [_called(graph, each, "dataset_factory", [])[0] for each in iterators if each.op == "OneShotIterator"]
+    datasets += [user.inputs[0] for each in iterators for user in each.users if user.op == "MakeIterator"]
+    elements = [_element(dataset.node, graph, 0)[wire.port] for dataset in datasets]
+    return _any_of(wire.node, elements) if elements else _fed(wire)
 
 
-def _element(dataset: Node, graph: Graph, delivery: Wire, depth: int) -> list[Wire]:
+def _any_of(delivery: Node, elements: list[Wire]) -> Wire:
+    return elements[0] if len(set(elements)) == 1 else _ours("Alike", delivery.name, *dict.fromkeys(elements))
+
+
+def _element(dataset: Node, graph: Graph, depth: int) -> list[Wire]:
     """Each tensor of one element of a dataset."""
-    op = dataset.op.removeprefix("Experimental").rstrip("0123456789").removesuffix("V")
+    op = dataset.op.removeprefix("Experimental").rstrip("0123456789").removesuffix("V").removesuffix("Dataset")
     shapes = dataset.attributes.get("output_shapes") or (None,)
     if depth > _MOST_STAGES:
         raise CannotCarry(dataset, f"its pipeline has over {_MOST_STAGES} stages")
-    if op == "ZipDataset":
-        return [each for wire in dataset.inputs for each in _element(wire.node, graph, delivery, depth + 1)]
-    if op in _STORED or op in ("TFRecordDataset", "FixedLengthRecordDataset", "TextLineDataset", "RangeDataset"):
-        return [
-            _ours("Fed", dataset.name, _output_shapes=(shape,), is_single=op != "TensorDataset") for shape in shapes
-        ]
-    if op.removesuffix("Dataset") not in _ORDERING and op not in (*_BATCHING, *_MAPPING, *_NESTING):
+    if op == "Zip":
+        return [each for wire in dataset.inputs for each in _element(wire.node, graph, depth + 1)]
+    if op in _STORED:
+        return [_ours("Fed", dataset.name, _output_shapes=(shape,), is_single=op != "Tensor") for shape in shapes]
+    if op not in (*_ORDERING, *_BATCHING, *_MAPPING, *_NESTING):
         raise CannotCarry(dataset)
-    element = _element(dataset.input(0), graph, delivery, depth + 1)
+    element = _element(dataset.input(0), graph, depth + 1)
     if op in _MAPPING or op in _NESTING:
         captured = dataset.inputs[1 : 1 + len(dataset.attributes.get("Targuments", ()))]
         element = _called(graph, dataset, "f", element + captured)
     if op in _NESTING:
-        inner = _element(element[0].node, graph, delivery, depth + 1)
-        if (
-            any(wire.node.op == "Fed" and wire.node.shape() not in (None, ()) for wire in inner)
-            and dataset.input(0).op != "TensorDataset"
-        ):
+        inner = _element(element[0].node, graph, depth + 1)
+        holds_tensors = any(wire.node.op == "Fed" and wire.node.shape() for wire in inner)
+        if holds_tensors and dataset.input(0).op != "TensorDataset":
             raise CannotCarry(dataset, "it makes a dataset of each element")
         return inner
     if op in _BATCHING:
@@ -129,9 +119,7 @@ def _called(graph: Graph, caller: Node, attribute: str, arguments: Sequence[Wire
     body = graph.function(caller.attributes.get(attribute, ""))
     if body is None or len(body.arguments) != len(arguments):
         raise CannotCarry(caller, "its function is missing from the file, or does not fit its inputs")
-    copies = {
-        node: Node(f"{caller.name}/{node.name}", node.op, node.attributes, node.obstacle) for node in body.graph.nodes
-    }
+    copies = {node: _unjoined(node, f"{caller.name}/") for node in body.graph.nodes}
     bound = dict(zip(body.arguments, arguments, strict=True))
 
     def copied(wire: Wire) -> Wire:
@@ -141,6 +129,10 @@ def _called(graph: Graph, caller: Node, attribute: str, arguments: Sequence[Wire
         copy.inputs, copy.controls = [*map(copied, node.inputs)], [*map(copied, node.controls)]
         copy.users = [copies[user] for user in node.users]
     return [*map(copied, body.results)]
+
+
+def _unjoined(node: Node, scope: str = "") -> Node:
+    return Node(scope + node.name, node.op, node.attributes, node.obstacle)
 
 
 def _entered(wire: Wire) -> Wire:
@@ -163,12 +155,10 @@ def _mapped_by_frames(gather: Node) -> Wire:
         if node.op == "Enter" or wire == index:
             return _entered(wire) if node.op == "Enter" else _ours("LoopCounter", node.name)
         if node not in copies:
-            copies[node] = Node(node.name, node.op, node.attributes, node.obstacle)
+            copies[node] = _unjoined(node)
             copies[node].inputs = [*map(copied, node.inputs)]
-            pivots = [
-                each for each in node.controls if each.node.op == "Switch" and each.node.input(1).op != "LoopCond"
-            ]
-            copies[node].controls = [*map(copied, pivots)]
+            pivots = [each for each in node.controls if each.node.op == "Switch"]
+            copies[node].controls = [copied(each) for each in pivots if each.node.input(1).op != "LoopCond"]
         return Wire(copies[node], wire.port)
 
     return _ours("Batched", gather.name, copied(writes[0].inputs[2]))
@@ -177,17 +167,14 @@ def _mapped_by_frames(gather: Node) -> Wire:
 def _mapped_by_function(stack: Node, graph: Graph) -> Wire:
     """TensorFlow 2's tf.map_fn does the same with lists, in a While's function."""
     loop, port = stack.inputs[0]
-    if loop.op not in ("While", "StatelessWhile"):
+    body = graph.function(loop.attributes.get("body", "")) if loop.op in ("While", "StatelessWhile") else None
+    if body is None:
         raise CannotCarry(stack)
-    body = graph.function(loop.attributes.get("body", ""))
     # What the body hands on unchanged is the same in every pass. Nothing else can be followed.
-    kept = (
-        {argument for result, argument in zip(body.results, body.arguments, strict=True) if result.node is argument}
-        if body
-        else set()
-    )
-    pairs = zip(loop.inputs, body.arguments if body else (), strict=False)
-    arguments = [wire if argument in kept else _ours("LoopCounter", loop.name) for wire, argument in pairs]
+    arguments = [
+        wire if result.node is argument else _ours("LoopCounter", loop.name)
+        for wire, argument, result in zip(loop.inputs, body.arguments, body.results, strict=True)
+    ]
     write = _called(graph, loop, "body", arguments)[port].node
     inside = upstream([write]) - upstream(wire.node for wire in loop.inputs)
     reads = [node for node in inside if node.op == "TensorListGetItem" and node.input(0).op == "TensorListFromTensor"]

@@ -6,8 +6,11 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 
+from torchcorn.importing.lowering.flows import Flow, Formula, Value
 from torchcorn.importing.lowering.numpy_ops import operation
-from torchcorn.importing.lowering.values import Flow, Formula, Mark, Numbers, Value, tidy, typed
+from torchcorn.importing.lowering.values import Mark, Numbers, tidy
+from torchcorn.tf_files.nodes import Wire
+from torchcorn.tf_files.tensors import typed
 
 Monomial = frozenset[tuple[Hashable, int]]  # Each factor with its power.
 _ONE: Monomial = frozenset()
@@ -104,14 +107,6 @@ def larger(a: Polynomial, b: Polynomial | float) -> Polynomial:
     return (a + b + absolute(a - b)) / 2
 
 
-def smaller(a: Polynomial, b: Polynomial | float) -> Polynomial:
-    return (a + b - absolute(a - b)) / 2
-
-
-def relu6(value: Polynomial) -> Polynomial:
-    return call("Relu6", value)
-
-
 def mean(value: Polynomial, axes: tuple[int, ...]) -> Polynomial:
     """The mean is linear, and an earlier mean over the same axes is a constant to it."""
     total = number(0)
@@ -162,7 +157,7 @@ _FORMS: dict[str, Callable[..., Polynomial]] = {
     "Abs": absolute,
     "Relu": lambda a: larger(a, 0),
     "Maximum": larger,
-    "Minimum": smaller,
+    "Minimum": lambda a, b: (a + b - absolute(a - b)) / 2,
     "Greater": lambda a, b: call("Step", a - b),
     "GreaterEqual": lambda a, b: call("Step", a - b),
     "Less": lambda a, b: number(1) - call("Step", a - b),
@@ -192,6 +187,10 @@ class Region:
     def marks(self) -> set[Mark]:
         return {mark for known in self.numbers for mark in known.marks}
 
+    def wires_of(self, form: Polynomial) -> tuple[Wire, ...]:
+        flows = (value for value, found in self.forms.items() if found == form and isinstance(value, Flow))
+        return tuple(flow.wire for flow in flows if flow.wire)
+
     def form(self, value: Value) -> Polynomial:
         if value not in self.forms:
             if value is self.start:
@@ -206,7 +205,7 @@ class Region:
 
     def _of_known(self, known: Numbers) -> Polynomial:
         array, op = known.array, operation(known.node)
-        is_filled = array.size > 0 and not any(array.strides) and not known.marks - {"batch"} and array.size > 1
+        is_filled = array.size > 1 and not any(array.strides) and known.marks <= {"batch"}
         if array.ndim == 0 or is_filled or known.node.op == "ZerosLike":
             self.numbers.append(known)
             return number(typed(array.flat[0]))

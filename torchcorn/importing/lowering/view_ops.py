@@ -8,24 +8,20 @@ from typing import Any
 import numpy as np
 
 from torchcorn.importing.lowering.arranging import held, make, own_axis, viewed
-from torchcorn.importing.lowering.formula_ops import layer_of, settle
+from torchcorn.importing.lowering.flows import Flow, Formula, Held, Images, Value, common_images
+from torchcorn.importing.lowering.formula_layers import NO_DROPOUT, layer_of, one_layer, settle
 from torchcorn.importing.lowering.numpy_ops import REARRANGING, operation
 from torchcorn.importing.lowering.values import (
+    OPEN_BATCH,
     OTHER_BATCH,
     CannotCarry,
-    Flow,
-    Formula,
-    Held,
-    Images,
     Numbers,
-    Value,
-    common_images,
     fixed,
     is_uniform,
-    typed,
     whole_numbers,
 )
 from torchcorn.tf_files.nodes import Node
+from torchcorn.tf_files.tensors import typed
 
 _MIXES = "it mixes the images of a batch"
 
@@ -91,12 +87,8 @@ def _rearrange(node: Node, port: int, *operands: Value) -> Flow:
         return _lazily(node, flow, moved(np.broadcast_to(0, flow.shape)).shape)
     source = settle(flow)
     images = source.images
-    if (
-        images
-        and images.is_open
-        and op == "Squeeze"
-        and {0, -len(flow.shape)} & {*node.attributes.get("squeeze_dims", ())}
-    ):
+    squeezed = node.attributes.get("squeeze_dims", ()) if op == "Squeeze" else ()
+    if images and images.is_open and {0, -len(flow.shape)} & {*squeezed}:
         images = Images(images.source)  # The graph only runs on one image at a time.
     if images is None or images.count == 1:
         return replace(viewed(source, moved(source.positions())), images=images)
@@ -117,21 +109,20 @@ def _rearrange(node: Node, port: int, *operands: Value) -> Flow:
 
 
 def _slice(node: Node, port: int, flow: Value, begin: Value, size: Value) -> Flow:
-    if not (
-        isinstance(begin, Numbers) and "drawn" in begin.marks and isinstance(flow, Flow) and isinstance(size, Numbers)
-    ):
+    is_random = isinstance(begin, Numbers) and "drawn" in begin.marks
+    if not (is_random and isinstance(flow, Flow) and isinstance(size, Numbers)):
         return _rearrange(node, port, flow, begin, size)
     if flow.is_learned:
-        raise CannotCarry(node, "it is random, and is no dropout")
+        raise CannotCarry(node, NO_DROPOUT)
     full = np.array(flow.full_shape())
     sizes = np.where(size.array < 0, full, size.array)
     centred = _rearrange(node, port, flow, Numbers((full - sizes) // 2), Numbers(sizes))
     assert isinstance(centred, Held)
-    made = layer_of(centred, node, None, flow.channels_first)
+    made = layer_of(centred, node, flow.channels_first)
     if made.kind != "crop" or made.node is not node:
         return replace(centred, note=f"the augmentation {node}: prediction takes the whole image")
     made.note = f"the augmentation {node}: the crop is random there, and always central here"
-    return held(made, centred, None, flow.channels_first)
+    return held(made, centred, flow.channels_first)
 
 
 def _concat(node: Node, parts: tuple[Value, ...], axis_given: Value) -> Flow:
@@ -145,8 +136,8 @@ def _concat(node: Node, parts: tuple[Value, ...], axis_given: Value) -> Flow:
     like = Flow(shape=flows[0].shape, images=common_images(flows, node), is_learned=any(f.is_learned for f in flows))
     if (name := own_axis(axis, rank, first)) == "batch" or (axis % rank == 0 and like.count > 1):
         raise CannotCarry(node, _MIXES)
-    layers = [layer_of(flow, node, 3 if name != "channels" and rank < 3 else None, first) for flow in flows]
-    return held(make("concat", layers, node, axis=name), like, rank, first)
+    layers = [layer_of(flow, node, first, 3 if name != "channels" and rank < 3 else None) for flow in flows]
+    return held(make("concat", layers, node, axis=name), like, first, rank)
 
 
 def _constants_as_margins(node: Node, parts: tuple[Value, ...], axis: int) -> tuple[Value, ...]:
@@ -171,16 +162,28 @@ def _pack(node: Node, *parts: Value) -> Flow:
 
 def _pad(node: Node, flow: Flow, margins: Value, value: Value | None = None) -> Flow:
     pairs, rank, first = fixed(margins, node).array.tolist(), len(flow.shape), flow.channels_first
-    settings: dict[str, Any] = {
-        own_axis(axis, rank, first): tuple(pair) for axis, pair in enumerate(pairs) if any(pair)
-    }
+    settings: dict[str, Any] = {own_axis(at, rank, first): tuple(pair) for at, pair in enumerate(pairs) if any(pair)}
     if not settings:
         return flow
     if "batch" in settings or (flow.count > 1 and any(pairs[0])):
         raise CannotCarry(node, "it pads the batch")
     settings |= {"mode": node.attributes["mode"].lower()} if node.op == "MirrorPad" else {}
     settings |= {"value": typed(fixed(value, node).array)} if value else {}
-    return held(make("pad", layer_of(flow, node, None, first), node, **settings), flow, None, first)
+    return one_layer("pad", flow, node, first, **settings)
+
+
+def _batched(node: Node, flow: Flow, size: Value | None = None) -> Flow:
+    if flow.images is None or flow.count != 1:
+        raise CannotCarry(node, "it makes a batch of batches, or of noise")
+    is_stated = isinstance(size, Numbers) and size.node.op == "Const"
+    images = Images(flow.images.source, whole_numbers(size, node)[0] if is_stated else OPEN_BATCH, not is_stated)
+    return replace(viewed(source := settle(flow), source.positions()[None]), images=images)
+
+
+def _unbatched(node: Node, flow: Flow) -> Flow:
+    if flow.images is None or flow.shape[0] != 1:
+        raise CannotCarry(node, "it splits an image, or noise, into rows")
+    return replace(viewed(source := settle(flow), source.positions()[0]), images=Images(flow.images.source))
 
 
 # These are told which of their outputs is wanted.
@@ -196,6 +199,8 @@ VIEW_OPS: dict[str, Callable[..., Value]] = {
     "Pack": _pack,
     "Pad": _pad,
     "MirrorPad": _pad,
+    "Batched": _batched,
+    "Unbatched": _unbatched,
     "Shape": shape_of,
     "Size": lambda node, flow: shape_of(node, flow).then(lambda shape: np.asarray(shape.prod())),
     "Rank": lambda node, flow: Numbers(np.array(len(flow.shape)), node),

@@ -1,14 +1,24 @@
 """Following a graph from a tensor back to the image, with each of its switches set one way."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from torchcorn.errors import InputError
-from torchcorn.importing.lowering.arranging import arranged, held, label, viewed
-from torchcorn.importing.lowering.formula_ops import FORMULA_OPS, settle
-from torchcorn.importing.lowering.inlets import PLACEHOLDERS, Inlet, inlet_at, is_source, look_for_shape
+from torchcorn.importing.lowering.arranging import arranged, held, label
+from torchcorn.importing.lowering.flows import Flow, Formula, Held, Made, Value
+from torchcorn.importing.lowering.formula_layers import settle
+from torchcorn.importing.lowering.formula_ops import FORMULA_OPS
+from torchcorn.importing.lowering.inlets import (
+    PLACEHOLDERS,
+    Inlet,
+    OpenShape,
+    ShapeFound,
+    inlet_at,
+    is_source,
+    look_for_shape,
+)
 from torchcorn.importing.lowering.layer_ops import LAYER_OPS, as_layer_norm
 from torchcorn.importing.lowering.numpy_ops import FOLDS, fold, operation
 from torchcorn.importing.lowering.pipelines import behind, is_delivery
@@ -18,21 +28,16 @@ from torchcorn.importing.lowering.values import (
     OPEN_BATCH,
     OTHER_BATCH,
     CannotCarry,
-    Flow,
-    Formula,
-    Held,
-    Images,
-    Made,
     Numbers,
-    Value,
     fixed,
-    whole_numbers,
 )
 from torchcorn.importing.lowering.view_ops import REARRANGING_OPS, VIEW_OPS
 from torchcorn.recipe.layer_rules import Shape
 from torchcorn.tf_files.nodes import Graph, Node, Wire
 
 OPS: dict[str, Callable[..., Value]] = FORMULA_OPS | VIEW_OPS | LAYER_OPS
+_MOST_ATTEMPTS = 5
+_CONTROL = ("Identity", "Switch", "Merge", "PlaceholderWithDefault")
 _CODE = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 _DRAWS = ("RandomUniform", "RandomUniformInt", "SampleDistortedBoundingBox", "SampleDistortedBoundingBoxV2")
 
@@ -55,10 +60,35 @@ class Walk:
     held_back: frozenset[Node] = frozenset()  # Switch nodes that go against their test.
     values: dict[Wire, Value | None] = field(default_factory=dict)
     switches: dict[Wire, bool] = field(default_factory=dict)
-    inlets: list[Inlet] = field(default_factory=list)
-    deliveries: list[tuple[Wire, Held]] = field(default_factory=list)  # Where pipelines hand the image over.
-    notes: list[str] = field(default_factory=list)
+    inlet: Inlet | None = None  # The latest.
+    delivery: tuple[Wire, Held] | None = None  # Where the last pipeline hands the image over.
+    notes: dict[str, None] = field(default_factory=dict)  # A set that keeps its order.
     _behind: dict[Wire, Wire | None] = field(default_factory=dict)
+
+    def flipped(self, shown_shape: Shape | None, held_back: frozenset[Node] = frozenset()) -> "Walk":
+        walk = replace(self, is_flipped=True, held_back=held_back)
+        walk._restart(shown_shape)
+        return walk
+
+    def _restart(self, shown_shape: Shape | None) -> None:
+        self.shown_shape, self.inlet, self.delivery = shown_shape, None, None
+        self.values, self.switches, self.notes = {}, {}, {}
+
+    def outputs(self, wires: Sequence[Wire]) -> list[Value | None]:
+        """Starts again each time that the graph shows more of the image's shape."""
+        notes: dict[str, None] = {}
+        for _ in range(_MOST_ATTEMPTS):
+            try:
+                values = [self.value(wire) for wire in wires]
+            except ShapeFound as found:
+                self._restart(found.sizes)
+                notes |= {found.note: None} if found.note else {}
+                continue
+            if self.inlet and self.inlet.wanted and not self.given_shape:
+                break
+            self.notes |= notes
+            return values
+        raise OpenShape
 
     def value(self, wanted: Wire) -> Value | None:
         pending = {wanted: None}  # In place of recursion, as graphs are deeper than Python's stack.
@@ -85,7 +115,7 @@ class Walk:
 
     def _named(self, value: Value | None, wire: Wire) -> Value | None:
         if isinstance(value, Flow):
-            self.notes += [value.note] * (bool(value.note) and value.note not in self.notes)
+            self.notes |= {value.note: None} if value.note else {}
             if value.wire is None:
                 value.wire = wire
                 return label(value, value) if isinstance(value, Held) else value
@@ -97,19 +127,11 @@ class Walk:
             return self._image(wire)
         if node.obstacle or op in _CODE:
             raise CannotCarry(node, f"it {node.obstacle or 'is Python code, which is never run'}")
-        pivots = (
-            each
-            for each in node.controls
-            if "Switch" in (each.node.op, each.node.op == "Identity" and each.node.input(0).op)
-        )
-        if any(self._is_dead(pivot) for pivot in pivots):
+        if any(self._is_dead(each) for each in node.controls if _is_branch(each.node)):
             return None
-        if is_source(wire):
-            return (
-                None
-                if any(self._is_dead(each) for each in node.inputs if each.node.op == "Switch")
-                else self._image(wire)
-            )
+        if is_source(node):
+            is_dead = any(self._is_dead(each) for each in node.inputs if each.node.op == "Switch")
+            return None if is_dead else self._image(wire)
         if wire not in self._behind:
             self._behind[wire] = behind(wire, self.graph) or as_layer_norm(node)
         if earlier := self._behind[wire]:
@@ -118,7 +140,7 @@ class Walk:
             return self._leaf(wire)
         if op in ("Switch", "Merge", "Alike", "Select") and (chosen := self._chosen(wire)) is not NotImplemented:
             return chosen
-        if op not in (*_DRAWS, "Identity", "Batched", "Unbatched") and not is_known_operation(op):
+        if not is_known_operation(node):
             if any(self._is_dead(each) for each in node.inputs[:1]):
                 return None
             raise CannotCarry(node)
@@ -134,7 +156,7 @@ class Walk:
     def _is_dead(self, wire: Wire) -> bool:
         """Whether a tensor lies in a branch that is not taken. A Switch can say so without its data."""
         node = wire.node
-        if node.op == "Identity" and node.input(0).op == "Switch":
+        if node.op == "Identity" and _is_branch(node):
             return self._is_dead(node.inputs[0])
         if operation(node) != "Switch":
             return self._need(wire) is None
@@ -145,8 +167,7 @@ class Walk:
         if (test := self._need(wire)) is None:
             return None
         if isinstance(test, Numbers) and "drawn" in test.marks:
-            note = f"the augmentation that {wire.node} chooses at random: add its like under [augment]"
-            self.notes += [note] * (note not in self.notes)
+            self.notes[f"the augmentation that {wire.node} chooses at random: add its like under [augment]"] = None
             return bool(test.array)
         if not isinstance(test, Numbers):
             raise CannotCarry(user, "it takes another path for some images than for others")
@@ -158,11 +179,8 @@ class Walk:
         node, op = wire.node, operation(wire.node)
         if op == "Switch":
             data = None if self._is_dead(wire) else self._need(node.inputs[0])
-            if (
-                isinstance(data, Flow)
-                and data.is_learned
-                and "drawn" in getattr(self._need(node.inputs[1]), "marks", ())
-            ):
+            is_learned = isinstance(data, Flow) and data.is_learned
+            if is_learned and "drawn" in getattr(self._need(node.inputs[1]), "marks", ()):
                 raise CannotCarry(node, "it chooses among layers at random")
             return data
         if op == "Select":
@@ -195,16 +213,15 @@ class Walk:
             return self._switch(wire, bool(default.array), dtype)
         is_counted = is_scalar and node.op in PLACEHOLDERS and dtype in ("uint8", "int32", "int64")
         is_tested = any(
-            user.op in ("Equal", "NotEqual") or user.attributes.get("DstT") == "bool" for user in node.users
+            each.op in ("Equal", "NotEqual") or each.attributes.get("DstT") == "bool" for each in node.users
         )
         if (is_scalar and dtype == "bool") or (is_counted and is_tested):
             return self._switch(wire, False, dtype)
         if is_counted:  # Only the size of the batch is of no consequence, so any other use is refused.
             return Numbers(np.array(OPEN_BATCH), node, frozenset(["batch"]), other=np.array(OTHER_BATCH))
         if node.op in PLACEHOLDERS:
-            return (
-                Numbers(np.array(FED_NUMBER, np.float32), node, frozenset(["fed"])) if is_scalar else self._image(wire)
-            )
+            fed = Numbers(np.array(FED_NUMBER, np.float32), node, frozenset(["fed"]))
+            return fed if is_scalar else self._image(wire)
         if (array := self.tensors.get(node.name)) is None:
             raise InputError(f"The graph uses the variable {node.name}, but the checkpoint does not hold it.")
         return Numbers(array, node, frozenset(["variable"] if array.dtype.kind == "f" else []))
@@ -213,20 +230,16 @@ class Walk:
         return Numbers(np.array(self.switches.setdefault(wire, default != self.is_flipped), dtype), wire.node)
 
     def _image(self, wire: Wire) -> Held:
-        self.inlets.append(inlet_at(wire, self.given_shape, self.shown_shape))
-        return self.inlets[-1].flow()
+        self.inlet = inlet_at(wire, self.given_shape, self.shown_shape)
+        return self.inlet.flow()
 
     def _delivered(self, wire: Wire, earlier: Wire) -> Value | None:
         value = self._need(earlier)
         if isinstance(value, Flow) and is_delivery(wire.node):
-            self._look_for_shape(wire, [value])
+            look_for_shape(self.inlet, wire, [value], bool(self.given_shape))
             value = replace(_laid_out(settle(value), wire.node), wire=wire)
-            self.deliveries.append((wire, value))
+            self.delivery = wire, value
         return value
-
-    def _look_for_shape(self, wire: Wire, operands: list[Value]) -> None:
-        if self.inlets and self.inlets[-1].wanted is not None and operands:
-            look_for_shape(self.inlets[-1], wire, operands, self.given_shape is not None)
 
     def _apply(self, wire: Wire, op: str, operands: list[Value]) -> Value:
         node = wire.node
@@ -234,11 +247,9 @@ class Walk:
             return operands[0]
         if op in _DRAWS:
             return _draw(wire, operands)
-        if op in ("Batched", "Unbatched"):
-            return _rebatched(node, *operands)
         if len(known := [operand for operand in operands if isinstance(operand, Numbers)]) == len(operands):
             return fold(node, wire.port, known)
-        self._look_for_shape(wire, operands)
+        look_for_shape(self.inlet, wire, operands, bool(self.given_shape))
         if op in REARRANGING_OPS:
             return REARRANGING_OPS[op](node, wire.port, *operands)
         if op not in OPS or wire.port:
@@ -246,8 +257,12 @@ class Walk:
         return OPS[op](node, *operands)
 
 
-def is_known_operation(op: str) -> bool:
-    return op in OPS or op in FOLDS
+def _is_branch(node: Node) -> bool:
+    return (node.input(0) if node.op == "Identity" else node).op == "Switch"
+
+
+def is_known_operation(node: Node) -> bool:
+    return any(operation(node) in known for known in (OPS, FOLDS, _DRAWS, _CONTROL))
 
 
 def _laid_out(flow: Held, node: Node) -> Held:
@@ -255,7 +270,7 @@ def _laid_out(flow: Held, node: Node) -> Held:
     came = flow.made.settings["inlet"].flow().positions() if flow.made.kind == "input" else None
     if flow.view is None or (came is not None and np.array_equal(came.ravel(), flow.view.ravel())):
         return flow
-    return held(arranged(flow, node, None, flow.channels_first), flow, None, flow.channels_first)
+    return held(arranged(flow, node, flow.channels_first), flow, flow.channels_first)
 
 
 def _draw(wire: Wire, operands: list[Value]) -> Value:
@@ -273,21 +288,6 @@ def _draw(wire: Wire, operands: list[Value]) -> Value:
     else:
         return Formula(node=node, op="RandomUniform", operands=(), shape=(1, *sizes[1:]), images=None)
     return Numbers(mildest, node, frozenset(["drawn"]))
-
-
-def _rebatched(node: Node, flow: Value, size: Value | None = None) -> Value:
-    if not isinstance(flow, Flow) or flow.images is None:
-        raise CannotCarry(node, "no image goes into it")
-    source, name = settle(flow), flow.images.source
-    if node.op == "Unbatched":
-        if flow.shape[0] != 1:
-            raise CannotCarry(node, "it splits an image into rows")
-        return replace(viewed(source, source.positions()[0]), images=Images(name))
-    if flow.count != 1:
-        raise CannotCarry(node, "it makes a batch of batches")
-    is_stated = isinstance(size, Numbers) and size.node.op == "Const"
-    images = Images(name, whole_numbers(size, node)[0]) if size and is_stated else Images(name, OPEN_BATCH, True)
-    return replace(viewed(source, source.positions()[None]), images=images)
 
 
 def _alike(node: Node, values: list[Value]) -> Value:

@@ -10,15 +10,7 @@ from torchcorn.errors import InputError, some_of
 from torchcorn.importing.lowering.inlets import PLACEHOLDERS, is_source
 from torchcorn.importing.lowering.numpy_ops import operation
 from torchcorn.importing.lowering.pipelines import is_delivery
-from torchcorn.importing.tracing.probing import (
-    Probe,
-    cone,
-    differentiated_name,
-    forward,
-    is_gradient,
-    passed,
-    writers_of,
-)
+from torchcorn.importing.tracing.probing import Probe, differentiated_name, forward, is_gradient, passed, writers_of
 from torchcorn.tf_files.nodes import Graph, Node, Wire, reach, upstream
 from torchcorn.tf_files.stored_model import StoredModel
 
@@ -79,9 +71,7 @@ def choose_network(model: StoredModel, graph: Graph, output: str | None) -> Choi
         raise InputError("The graph does not say where its network ends. Name the last operation with --output.")
     best = networks if stated else _most_trained(networks, Probe(graph, model.tensors))
     main = [each for each in best if "aux" not in each.end.wire.node.name.lower()] or best
-    are_rivals = not frozenset.intersection(*(each.kernels for each in main)) or _share_labels(
-        [each.end for each in main]
-    )
+    are_rivals = not frozenset.intersection(*(each.kernels for each in main)) or _share_labels(main)
     if len(main) > 1 and not stated and are_rivals:
         names = ", ".join(each.end.wire.node.name for each in main)
         raise InputError(f"The graph does not say which network to take. Name its output with --output: {names}.")
@@ -113,21 +103,18 @@ def _networks(ends: list[End], products: set[Node]) -> list[_Network]:
 def _most_trained(networks: list[_Network], probe: Probe) -> list[_Network]:
     if len(networks) == 1:
         return networks
-    variables = [{node for node in each.nodes if node.is_variable} for each in networks]
-    shared = set.intersection(*variables)
-    merits = [
-        (*_merit(probe, own - shared or own), each.end.rank == 0) for own, each in zip(variables, networks, strict=True)
-    ]
-    return [each for each, merit in zip(networks, merits, strict=True) if merit == max(merits)]
+    variables = {each: {node for node in each.nodes if node.is_variable} for each in networks}
+    shared = set.intersection(*variables.values())
+    merits = {each: (*_merit(probe, own - shared or own), each.end.rank == 0) for each, own in variables.items()}
+    return [each for each in networks if merits[each] == max(merits.values())]
 
 
 def shapeless_image(heads: Sequence[End]) -> Wire | None:
     """A placeholder of unknown shape may be the image or a keep probability. The image reaches the most layers."""
     nodes = upstream(end.wire.node for end in heads)
     fed = [node for node in nodes if node.op in PLACEHOLDERS]
-    if any(is_delivery(node) or is_source(Wire(node)) for node in nodes) or any(
-        node.shape() not in (None, (), (1,)) for node in fed
-    ):
+    is_piped = any(is_delivery(node) or is_source(node) for node in nodes)
+    if is_piped or any(node.shape() not in (None, (), (1,)) for node in fed):
         return None
     floats = sorted((node for node in fed if node.attributes.get("dtype") != "bool"), key=lambda node: node.name)
     return Wire(max(floats, key=lambda node: len(forward([node]) & nodes))) if floats else None
@@ -135,17 +122,16 @@ def shapeless_image(heads: Sequence[End]) -> Wire | None:
 
 def _products(graph: Graph) -> set[Node]:
     products = {node for node in graph.nodes if node.op.startswith(_PRODUCTS) and not is_gradient(node)}
-    sources = (node for node in graph.nodes if node.op in PLACEHOLDERS or is_delivery(node) or is_source(Wire(node)))
+    sources = (node for node in graph.nodes if node.op in PLACEHOLDERS or is_delivery(node) or is_source(node))
     products = (products & forward(sources)) or products
     results = forward(products)
     return {node for node in products if node.input(1) not in results} or products
 
 
 def _stored_in(kernel: Node) -> set[Node]:
-    nodes = cone([kernel])
-    return {node for node in nodes if node.is_variable and node.attributes.get("dtype") != "bool"} or {
-        node for node in nodes if node.op == "Const" and np.ndim(node.attributes.get("value", 0)) > 1
-    }
+    nodes = upstream([kernel])
+    variables = {node for node in nodes if node.is_variable and node.attributes.get("dtype") != "bool"}
+    return variables or {node for node in nodes if node.op == "Const" and np.ndim(node.attributes.get("value", 0)) > 1}
 
 
 def _refuse_detector(graph: Graph) -> None:
@@ -194,12 +180,8 @@ def _ends(
             is_loss = node.op not in (*_RANKINGS, *_TESTS) or "logistic_loss" in node.name
             is_trained = any(each.name in trained for each in (node, end.wire.node)) and is_loss
             yield _before_softmax(replace(end, rank=0 if is_trained else 1 if is_loss else 2))
-    loose = (
-        Wire(node)
-        for node in tail
-        if node in final and all(is_gradient(user) or _is_aside(user) for user in node.users)
-    )
-    for wire in stated or loose:
+    unread = (node for node in tail if all(is_gradient(user) or _is_aside(user) for user in node.users))
+    for wire in stated or (Wire(node) for node in unread if node in final):
         if wire.node not in later and wire.node not in readings and not _is_aside(wire.node):
             yield _before_softmax(End(wire))
 
@@ -239,34 +221,28 @@ def _probabilities(wire: Wire, learned: set[Node]) -> Wire:
     while found not in seen and found.node.op not in ("Softmax", "Sigmoid"):
         seen.add(found)
         sides = [each for each in found.node.inputs if each.node in learned]
-        if (
-            operation(found.node) in ("Add", "Sub", "Maximum", "Minimum", "ClipByValue", "Reshape") and len(sides) == 1
-        ) or (found.node.input(1).op == "Sum" and sides):
+        is_bounding = operation(found.node) in ("Add", "Sub", "Maximum", "Minimum", "ClipByValue", "Reshape")
+        if (is_bounding and len(sides) == 1) or (found.node.input(1).op == "Sum" and sides):
             found = sides[0]
     return found if found.node.op in ("Softmax", "Sigmoid") else wire
 
 
-def _share_labels(ends: list[End]) -> bool:
+def _share_labels(networks: list[_Network]) -> bool:
     """Heads that were trained towards the same labels are rivals, or aids to training, and no separate outputs."""
     found = []
-    for end in ends:
-        for entropy in (user for user in end.wire.node.users if user.op in _ENTROPIES):
-            wires = [wire for node in cone([entropy.input(1)]) for wire in node.inputs] + [entropy.inputs[1]]
-            is_sliced = any(
-                wire.node.op in ("Split", "Unpack")
-                or (wire.node.op == "StridedSlice" and wire.node.input(0).op != "Shape")
-                for wire in wires
-            )
+    for network in networks:
+        for entropy in (user for user in network.end.wire.node.users if user.op in _ENTROPIES):
+            wires = [wire for node in upstream([entropy.input(1)]) for wire in node.inputs] + [entropy.inputs[1]]
+            slices = (wire.node for wire in wires if wire.node.op in ("Split", "Unpack", "StridedSlice"))
+            is_sliced = any(node.op != "StridedSlice" or node.input(0).op != "Shape" for node in slices)
             found += [] if is_sliced else [frozenset(wire for wire in wires if _may_be_labels(wire.node))]
-    return len(found) == len(ends) and len(set(found)) == 1
+    return len(found) == len(networks) and len(set(found)) == 1
 
 
 def _merit(probe: Probe, variables: set[Node]) -> tuple[bool, bool]:
     """A notebook cell that is run twice leaves a second network and optimizer, so the saved values count first."""
     updates = [update for variable in variables for update in writers_of(variable, "Apply")]
     slots = [wire.node for update in updates for wire in update.inputs[1:3] if wire.node.is_variable]
-    starts = ((probe.tensors.get(node.name), probe.initial_values(node)[1]) for node in [*variables, *slots])
-    has_moved = any(
-        value is not None and start is not None and not np.allclose(value, start, 1e-6, 0) for value, start in starts
-    )
+    pairs = ((probe.tensors.get(node.name), probe.initial_values(node)[1]) for node in [*variables, *slots])
+    has_moved = any(now is not None and then is not None and not np.allclose(now, then, 1e-6, 0) for now, then in pairs)
     return has_moved, bool(updates)

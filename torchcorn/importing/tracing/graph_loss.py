@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from torchcorn.importing.lowering.inlets import PLACEHOLDERS
+from torchcorn.importing.lowering.numpy_ops import softmax
 from torchcorn.importing.lowering.pipelines import delivered_shape, is_delivery
 from torchcorn.importing.lowering.values import tidy
 from torchcorn.importing.tracing.graph_layers import FoundNetwork
-from torchcorn.importing.tracing.probing import Probe, cone, differentiated_name, forward, is_gradient, passed
+from torchcorn.importing.tracing.probing import Probe, differentiated_name, forward, is_gradient, passed
 from torchcorn.recipe.layer_rules import Shape
 from torchcorn.tf_files.nodes import Node, Wire, reach, upstream
 
@@ -64,12 +65,11 @@ def _peculiarities(found: FoundNetwork) -> str:
     """For the message alone. They decide nothing."""
     after, signs = forward([found.choice.heads[0].wire.node]), []
     for entropy in sorted((node for node in after if "CrossEntropy" in node.op), key=str)[:1]:
-        labels, later = cone([entropy.input(1)], after), forward([entropy])
-        signs += ["a second softmax"] * any(node.op == "Softmax" for node in cone([entropy.input(0)]) & after)
+        labels, later = upstream([entropy.input(1)], after), forward([entropy])
+        signs += ["a second softmax"] * any(node.op == "Softmax" for node in upstream([entropy.input(0)]) & after)
         signs += ["label smoothing"] * any(node.op.startswith("Add") and node.input(0).op == "Mul" for node in labels)
-        signs += ["weighting of samples"] * any(
-            node.op == "Mul" and node.input(1).op.startswith("Gather") for node in later
-        )
+        is_weighted = any(node.op == "Mul" and node.input(1).op.startswith("Gather") for node in later)
+        signs += ["weighting of samples"] * is_weighted
     return f" (it has {', '.join(signs)})" if signs else ""
 
 
@@ -79,11 +79,8 @@ def _side_losses(found: FoundNetwork, gradients: set[Node]) -> list[str]:
     network = upstream([output])
     tensors = {made.tensor[0].node for made in found.layers if made.tensor} & network - {output}
     sides = sorted(str(user) for node in tensors for user in node.users if user.name in names and user not in network)
-    stops = sorted(
-        str(node)
-        for node in network
-        if node.op == "StopGradient" and node.input(0) in tensors and node.input(0).op != "Mean"
-    )
+    stopped = (node for node in network if node.op == "StopGradient" and node.input(0) in tensors)
+    stops = sorted(str(node) for node in stopped if node.input(0).op != "Mean")
     gaps = [f"the loss: its further term from {side} is not carried over" for side in sides[:1]]
     return gaps + [f"{stop}: gradients pass it here" for stop in stops[:1]]
 
@@ -92,7 +89,7 @@ def _trials(found: FoundNetwork, gradient: Wire, is_regression: bool) -> list[Tr
     """Two sizes of batch tell a mean from a sum. The graph may fix the size, also by holding its labels."""
     output, (width,) = found.choice.heads[0].wire, found.end.shape
     image, flow = found.delivery or (found.inlet.wire, found.inlet.flow())
-    nodes = cone([gradient.node], [output.node])
+    nodes = upstream([gradient.node], [output.node])
     wires = {wire for node in nodes - {output.node} for wire in node.inputs} - {image}
     fed = [wire for wire in wires if is_delivery(wire.node) or wire.node.op in PLACEHOLDERS]
     labels = [wire for wire in fed if wire.node.attributes.get("dtype") != "bool"]
@@ -107,7 +104,8 @@ def _trials(found: FoundNetwork, gradient: Wire, is_regression: bool) -> list[Tr
         if labels:
             forms = _label_forms(values, 0 if is_regression or is_sparse else width, delivered_shape(labels[0]))
             options = [Trial(given | {labels[0]: form}, output, values) for form in forms]
-        return next((each for each in options if _size(found.probe.array(gradient, each.given)) == count * width), None)
+        results = ((each, found.probe.array(gradient, each.given)) for each in options)
+        return next((each for each, array in results if array is not None and array.size == count * width), None)
 
     stated = {(node.shape() or (-1,))[0] for node in nodes if node.op == "Const" and not is_gradient(node)}
     usual = [flow.count] if flow.images and not flow.images.is_open else [5, 8]
@@ -117,15 +115,11 @@ def _trials(found: FoundNetwork, gradient: Wire, is_regression: bool) -> list[Tr
     return []
 
 
-def _size(array: np.ndarray | None) -> int:
-    return 0 if array is None else array.size
-
-
 def _label_forms(labels: np.ndarray, classes: int, stated: Shape | None) -> list[np.ndarray]:
     """One-hot, in a row or in a column: whichever may be what the graph takes."""
     forms = [(labels[:, None] == np.arange(classes)) * 1.0] * bool(classes) + [labels, labels[:, None]]
     return [
-        form for form in forms if not stated or (len(stated) == form.ndim and stated[1:] in (form.shape[1:], (-1,)))
+        each for each in forms if not stated or (len(stated) == each.ndim and stated[1:] in (each.shape[1:], (-1,)))
     ]
 
 
@@ -141,30 +135,22 @@ def _agrees(found: np.ndarray | None, expected: np.ndarray) -> bool:
     return found is not None and bool(np.abs(found - expected).max() <= 2e-6 * np.abs(expected).max())
 
 
-def _softmax(logits: np.ndarray) -> np.ndarray:
-    powers = np.exp(logits - logits.max(1, keepdims=True))
-    return powers / powers.sum(1, keepdims=True)
-
-
 def _classification(gradient: Gradient, trial: Trial) -> tuple[dict[str, Any], float, list[str]] | None:
     """Cross-entropy's gradient is factor * (softmax - target)."""
-    first, second, third = np.random.default_rng(0).normal(
-        size=(3, trial.count, trial.given[trial.output].size // trial.count)
-    )
-    at_first, at_second, change = gradient(first), gradient(second), _softmax(first) - _softmax(second)
-    if (
-        at_first is None
-        or at_second is None
-        or not (factor := float(((at_first - at_second) * change).sum() / (change**2).sum())) > 0
-    ):
+    width = trial.given[trial.output].size // trial.count
+    first, second, third = np.random.default_rng(0).normal(size=(3, trial.count, width))
+    at_first, at_second, change = gradient(first), gradient(second), softmax(first) - softmax(second)
+    if at_first is None or at_second is None:
         return None
-    targets = _softmax(first) - at_first / factor
-    labels, width = targets.argmax(1) if trial.labels is None else trial.labels, first.shape[1]
+    if not (factor := float(((at_first - at_second) * change).sum() / (change**2).sum())) > 0:
+        return None
+    targets = softmax(first) - at_first / factor
+    labels = targets.argmax(1) if trial.labels is None else trial.labels
     smoothing = round(float(1 - targets.max(1).mean()) * width / (width - 1), 5) + 0.0
     exact = (np.arange(width) == labels[:, None]) * (1 - smoothing) + smoothing / width
-    if not 0 <= smoothing < 1 or not all(_agrees(gradient(z), factor * (_softmax(z) - exact)) for z in (first, third)):
+    if not 0 <= smoothing < 1 or not all(_agrees(gradient(z), factor * (softmax(z) - exact)) for z in (first, third)):
         return None
-    is_clipped = not _agrees(gradient(third * 30), factor * (_softmax(third * 30) - exact))
+    is_clipped = not _agrees(gradient(third * 30), factor * (softmax(third * 30) - exact))
     gaps = ["the loss: its bound on very small probabilities is not carried over"] * is_clipped
     return {"label_smoothing": smoothing}, factor, gaps
 
@@ -186,9 +172,8 @@ def _regression(gradient: Gradient, trial: Trial) -> tuple[dict[str, Any], float
         return None
     for name, form in (("squared", lambda error: 2 * error), ("absolute", np.sign)):
         factor = float(np.mean(slope / form(errors)))
-        if factor > 0 and all(
-            _agrees(gradient(targets + errors * size), factor * form(errors * size)) for size in (1e-3, -1, 1e3)
-        ):
+        scaled = (errors * size for size in (1e-3, -1, 1e3))
+        if factor > 0 and all(_agrees(gradient(targets + each), factor * form(each)) for each in scaled):
             return {"error": name}, factor, []
     return None
 
@@ -212,19 +197,14 @@ def penalty_rate(probe: Probe, variable: Node, gradient: Wire, network: set[str]
     weight, pushed = np.random.default_rng(0).random((2, *shape), np.float32) * 4 - 2
 
     def given(through: np.ndarray, trial: Mapping[Wire, np.ndarray]) -> np.ndarray | None:
-        zero = np.zeros_like(through)
-        result = probe.array(
-            gradient,
-            {**trial, **{wire: zero if wire in branches else through for wire in ends}, Wire(variable): weight},
-        )
+        flowing = {wire: np.zeros_like(through) if wire in branches else through for wire in ends}
+        result = probe.array(gradient, {**trial, **flowing, Wire(variable): weight})
         return result if result is not None and result.shape == shape else None
 
-    batches = [trial.given for trial in trials] or [{}]
-    if not ends or (pull := given(np.zeros_like(weight), batches[0])) is None:
+    batches, zero = [trial.given for trial in trials] or [{}], np.zeros_like(weight)
+    if not ends or (pull := given(zero, batches[0])) is None:
         return None
     rate = tidy(float(pull.flat[0] / weight.flat[0]), 6)
     is_l2 = rate >= 0 and _agrees(pull, rate * weight) and _agrees(given(1e4 * pushed, batches[0]), 1e4 * pushed + pull)
-    is_steady = not any(node.op == "Shape" for node in nodes) or _agrees(
-        given(np.zeros_like(weight), batches[-1]), pull
-    )
+    is_steady = not any(node.op == "Shape" for node in nodes) or _agrees(given(zero, batches[-1]), pull)
     return rate if is_l2 and is_steady else None

@@ -1,29 +1,28 @@
 """How a graph trains its network: loss, penalties, optimizer, schedule and average. What it cannot tell, it says."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from torchcorn.errors import some_of
-from torchcorn.importing.lowering.fusing import FILTERS
+from torchcorn.importing.lowering.flows import FILTERS
 from torchcorn.importing.lowering.values import tidy
 from torchcorn.importing.tracing.graph_layers import FoundNetwork
 from torchcorn.importing.tracing.graph_loss import penalty_rate, read_loss
-from torchcorn.importing.tracing.probing import Probe, cone, passed, readers_of, trusting_the_graph, writers_of
+from torchcorn.importing.tracing.probing import Probe, passed, readers_of, trusting_the_graph, writers_of
 from torchcorn.model.variables import STATISTICS
-from torchcorn.tf_files.nodes import Node, Wire, reach, upstream
+from torchcorn.tf_files.nodes import Node, Wire, run_by, upstream
 
 # The inputs of TensorFlow's update operations, after the variable. Slots have torch's names.
+_ADAM_SETTINGS = ("rate", "beta1", "beta2", "epsilon", "gradient")
 _RMS_SETTINGS = ("rate", "decay", "momentum", "epsilon", "gradient")
 _OPTIMIZERS = {
     "GradientDescent": ("sgd", ("rate", "gradient")),
     "Momentum": ("sgd", ("momentum_buffer", "rate", "gradient", "momentum")),
-    "Adam": (
-        "adam",
-        ("exp_avg", "exp_avg_sq", "beta1_power", "beta2_power", "rate", "beta1", "beta2", "epsilon", "gradient"),
-    ),
+    "Adam": ("adam", ("exp_avg", "exp_avg_sq", "beta1_power", "beta2_power", *_ADAM_SETTINGS)),
     "RMSProp": ("rmsprop", ("square_avg", "momentum_buffer", *_RMS_SETTINGS)),
     "CenteredRMSProp": ("rmsprop", ("grad_avg", "square_avg", "momentum_buffer", *_RMS_SETTINGS)),
 }
@@ -47,19 +46,11 @@ def read_training(network: FoundNetwork, is_regression: bool) -> FoundTraining:
     probe = network.probe
     found = FoundTraining(step=_step_variable(probe))
     weights = [(part, weight) for made in network.layers for part, weight in made.weights.items()]
-    variables = list(
-        dict.fromkeys(
-            leaf.node
-            for part, weight in weights
-            if part not in STATISTICS
-            for leaf in weight.known.leaves()
-            if "variable" in leaf.marks
-        )
-    )
+    leaves = (leaf for part, weight in weights if part not in STATISTICS for leaf in weight.known.leaves())
+    variables = list(dict.fromkeys(leaf.node for leaf in leaves if "variable" in leaf.marks))
     updates = {variable: update for variable in variables if (update := _update_that_ran(variable, probe))}
-    _read_average(
-        probe, [weight.source for _, weight in weights if weight.source.is_variable], set(updates.values()), found
-    )
+    stored = [weight.source for _, weight in weights if weight.source.is_variable]
+    _read_average(probe, stored, set(updates.values()), found)
     others = [writer for variable in variables for writer in _other_writers(variable)]
     if not updates:
         reason = f"it is written out by hand, as in {others[0]}" if others else "the graph has none"
@@ -75,13 +66,8 @@ def read_training(network: FoundNetwork, is_regression: bool) -> FoundTraining:
     names = {node.name for node in upstream(end.wire.node for end in (*choice.heads, *choice.copies, *choice.left_out))}
     rates = {variable: penalty_rate(probe, variable, wire, names, trials) for variable, wire in gradients.items()}
     _read_penalties(network, rates, found)
-    if fixed := [
-        made.node.name
-        for made in network.layers
-        if made.kind == "batch_norm"
-        and not (made.statistics or made.trained_on)
-        and any(weight.source in updates for weight in made.weights.values())
-    ]:
+    norms = (made for made in network.layers if made.kind == "batch_norm" and not (made.statistics or made.trained_on))
+    if fixed := [made.node.name for made in norms if any(each.source in updates for each in made.weights.values())]:
         found.gaps.append(f"that {some_of(fixed)} trained on its moving averages: here it uses each batch's statistics")
     return found
 
@@ -108,7 +94,7 @@ def _other_writers(variable: Node) -> list[Node]:
     """An initializer or a restore overwrites a variable. What reads it first, or adds to it, is part of training."""
     writers = writers_of(variable, "Assign", "Scatter")
     overwrites = ("Assign", "AssignVariableOp")
-    return [writer for writer in writers if writer.op not in overwrites or variable in cone([writer.input(1)])]
+    return [writer for writer in writers if writer.op not in overwrites or variable in upstream([writer.input(1)])]
 
 
 def _read_optimizer(probe: Probe, updates: dict[Node, Node], found: FoundTraining) -> dict[Node, Wire]:
@@ -117,10 +103,7 @@ def _read_optimizer(probe: Probe, updates: dict[Node, Node], found: FoundTrainin
     kind, names = _OPTIMIZERS.get(first.op.partition("Apply")[2], ("", ()))
     if not kind or "Sparse" in first.op or len(first.inputs) != len(names) + 1:
         found.gaps.append(f"the optimizer: {first} cannot be carried over, so training starts a new Adam")
-        return {
-            variable: max(update.inputs, key=lambda wire: "grad" in wire.node.name)
-            for variable, update in updates.items()
-        }
+        return {each: max(updates[each].inputs, key=lambda wire: "grad" in wire.node.name) for each in updates}
     inputs = {
         variable: dict(zip(names, update.inputs[1:], strict=False))
         for variable, update in updates.items()
@@ -139,22 +122,20 @@ def _read_optimizer(probe: Probe, updates: dict[Node, Node], found: FoundTrainin
     found.sections["optimizer"] = settings | ({"centered": True} if "grad_avg" in own else {})
     shared = [name for name in ("rate", *_SETTINGS) if name in own]
     differing = {(each[name], own[name]) for each in inputs.values() for name in shared if each[name] != own[name]}
-    if len(inputs) < len(updates) or any(
-        probe.number(a) is None or probe.number(a) != probe.number(b) for a, b in differing
-    ):
+    is_one_setting = all(probe.number(a) is not None and probe.number(a) == probe.number(b) for a, b in differing)
+    if len(inputs) < len(updates) or not is_one_setting:
         found.gaps.append("the layers' separate optimizers or learning rates: the first layer's are used for all")
     _read_rate(probe, own["rate"], found)
     for variable, each in inputs.items():
         for name in (name for name in each if name in _SLOTS or name.endswith("_power")):
-            found.companions.setdefault(variable.name if name in _SLOTS else "", {})[name] = passed(
-                each[name]
-            ).node.name
+            owner = variable.name if name in _SLOTS else ""
+            found.companions.setdefault(owner, {})[name] = passed(each[name]).node.name
     return {variable: each["gradient"] for variable, each in inputs.items()}
 
 
 def _read_rate(probe: Probe, rate: Wire, found: FoundTraining) -> None:
     """A constant, or tf.train.exponential_decay: rate * decay ** floor(step / period)."""
-    nodes, now = cone([rate.node]), probe.number(rate)
+    nodes, now = upstream([rate.node]), probe.number(rate)
     variables = {node for node in nodes if node.is_variable}
     if found.step and variables == {found.step} and (schedule := _exponential(probe, rate, nodes, Wire(found.step))):
         found.sections["optimizer"]["learning_rate"], found.sections["schedule"] = schedule
@@ -200,24 +181,24 @@ def _read_penalties(network: FoundNetwork, rates: dict[Node, float | None], foun
         found.gaps.append(f"the L2 penalty on {some_of(others)}: a layer's `l2` reaches only its kernel")
 
 
-def _read_average(probe: Probe, variables: list[Node], updates: set[Node], found: FoundTraining) -> None:
+def _average_updates(variable: Node) -> Iterator[tuple[Wire, Node]]:
     """tf.train.ExponentialMovingAverage does: average -= (average - weight) * (1 - decay)."""
+    for gap in (user for user in readers_of(variable) if user.op == "Sub" and len(user.inputs) == 2):
+        if (average := passed(gap.inputs[0])).node.is_variable and average.node is not variable:
+            writes = writers_of(average.node, "AssignSub")
+            yield from ((average, write) for write in writes if gap in upstream([write.input(1)]))
+
+
+def _read_average(probe: Probe, variables: list[Node], updates: set[Node], found: FoundTraining) -> None:
     forms, last = set(), None
     for variable in variables:
-        for gap in (user for user in readers_of(variable) if user.op == "Sub" and len(user.inputs) == 2):
-            average = passed(gap.inputs[0])
-            for write in (
-                writers_of(average.node, "AssignSub")
-                if average.node.is_variable and average.node is not variable
-                else ()
-            ):
-                if gap in cone([write.input(1)]):
-                    found.companions.setdefault(variable.name, {})["average"] = average.node.name
-                    given = {average: 1.0, Wire(variable): 0.0}
-                    steps = [{Wire(found.step): count} if found.step else {} for count in (0.0, 5.0, 1e12)]
-                    rests = [probe.number(write.inputs[1], given | step) for step in steps]
-                    forms.add(tuple(None if rest is None else round(1 - rest, 7) for rest in rests))
-                    last = write
+        for average, write in _average_updates(variable):
+            found.companions.setdefault(variable.name, {})["average"] = average.node.name
+            given = {average: 1.0, Wire(variable): 0.0}
+            steps = [{Wire(found.step): count} if found.step else {} for count in (0.0, 5.0, 1e12)]
+            rests = [probe.number(write.inputs[1], given | step) for step in steps]
+            forms.add(tuple(None if rest is None else round(1 - rest, 7) for rest in rests))
+            last = write
     if last is None:
         return
     *early, decay = next(iter(forms))
@@ -228,5 +209,5 @@ def _read_average(probe: Probe, variables: list[Node], updates: set[Node], found
     found.sections["average"] = {"decay": decay, "warm_up": early != [decay, decay]}
     if early not in ([decay, decay], [min(decay, 0.1), min(decay, 0.4)]):
         found.gaps.append(f"how the average's decay grows: it comes from {last.input(1)}")
-    if updates & reach([last], lambda node: [wire.node for wire in node.inputs + node.controls]):
+    if updates & run_by([last]):
         found.gaps.append("the order of the average: there it follows each update, and here it comes before it")

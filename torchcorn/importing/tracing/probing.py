@@ -9,10 +9,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from torchcorn.errors import InputError
+from torchcorn.importing.lowering.flows import Value
 from torchcorn.importing.lowering.inlets import ShapeFound
-from torchcorn.importing.lowering.values import MISFITS, Numbers, Value, is_uniform, typed
+from torchcorn.importing.lowering.values import MISFITS, Numbers, is_uniform
 from torchcorn.importing.lowering.walk import Walk
-from torchcorn.tf_files.nodes import NOTHING, Graph, Node, Wire, reach
+from torchcorn.tf_files.nodes import NOTHING, Graph, Node, Wire, reach, upstream
+from torchcorn.tf_files.tensors import typed
 
 _GRADIENT_SCOPE = re.compile(r"(?:^|/)(?:gradients(?:_\d+)?|gradient_tape)/(?:(.*)_grad(?:_\d+)?/)?")
 PASSING = ("Identity", "Switch", "RefSwitch")
@@ -46,7 +48,7 @@ class Probe:
         if len(assign.inputs) != 2 or not variable.is_variable:
             return None, None
         start = assign.inputs[1]
-        draws = [Wire(node) for node in cone([start.node]) if node.op == "TruncatedNormal"]
+        draws = [Wire(node) for node in upstream([start.node]) if node.op == "TruncatedNormal"]
         if len(draws) != 1:
             return None, self.number(start)
         middle, deviation = (self.number(start, {draws[0]: np.float32(value)}) for value in (0, 1))
@@ -71,12 +73,6 @@ def is_gradient(node: Node) -> bool:
 def differentiated_name(node: Node) -> str | None:
     """The node whose gradient this one helps to compute."""
     return match[1] if (match := _GRADIENT_SCOPE.search(node.name)) else None
-
-
-def cone(starts: Iterable[Node], stops: Iterable[Node] = ()) -> set[Node]:
-    """These nodes and what they are computed from, short of what lies behind `stops`."""
-    ends = set(stops)
-    return reach(starts, lambda node: [] if node in ends else [wire.node for wire in node.inputs])
 
 
 def forward(starts: Iterable[Node]) -> set[Node]:

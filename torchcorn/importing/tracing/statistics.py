@@ -1,29 +1,61 @@
-"""The moving averages of a batch norm that was saved in training mode: found in the graph, or else measured."""
+"""The moving averages of a batch norm in training mode: the graph's updates show which they are."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
+from torchcorn.importing.lowering.flows import Made
 from torchcorn.importing.lowering.numpy_ops import operation
-from torchcorn.importing.lowering.values import Numbers, tidy
-from torchcorn.importing.tracing.probing import Probe, cone, is_gradient, passed
-from torchcorn.tf_files.nodes import Node, Wire, reach
+from torchcorn.importing.lowering.values import Numbers, StoredWeight, tidy
+from torchcorn.importing.tracing.probing import Probe, is_gradient, passed
+from torchcorn.tf_files.nodes import Node, Wire, reach, upstream
 
+_USUAL_DECAY = 0.99
 # What lies between a statistic and the variable that follows it. A frozen graph has Sub in place of AssignSub.
 _UPDATING = ("Sub", "Mul", "Add", "RealDiv", "Identity", "Switch", "Merge", "Reshape", "Squeeze", "Cast", "Assign")
 
 
-@dataclass(frozen=True)
-class MovingStatistic:
+class _MovingStatistic(NamedTuple):
     known: Numbers
     decay: float | None
     is_debiased: bool
 
 
-def moving_average(probe: Probe, statistic: Sequence[Wire], size: int, network: set[Node]) -> MovingStatistic | None:
+def settle_statistics(made: Made, probe: Probe, within: set[Node], is_alone: bool) -> None:
+    """Find the moving averages of a batch norm that the graph runs in training mode, and their decay."""
+    statistics = made.statistics or made.trained_on
+    found = [_moving_average(probe, wires, made.shape[-1], within) for wires in statistics or ()]
+    decay = next((each.decay for each in found if each and each.decay is not None), _USUAL_DECAY)
+    made.settings.setdefault("decay", decay)
+    if any(each and each.is_debiased for each in found):
+        made.note = "batch norm's zero_debias: the moving averages go on here without that correction"
+    if made.statistics is None:
+        return
+    if "running_mean" not in made.weights and found[0] and found[1]:
+        made.weights["running_mean"] = StoredWeight(found[0].known, np.ravel)
+        made.weights["running_var"] = StoredWeight(found[1].known, np.ravel)
+    if _has_first_averages(made):
+        del made.weights["running_mean"], made.weights["running_var"]
+    if is_alone and "running_mean" not in made.weights and len(made.shape) == 3:  # A batch is one image.
+        kept = {key: made.settings[key] for key in ("epsilon", "scale", "centre")}
+        made.kind, made.settings, made.statistics = "layer_norm", kept | {"over": "pixels"}, None
+
+
+def _has_first_averages(norm: Made) -> bool:
+    """Whether its moving averages are as they were made, which happens where a script forgets its update operations."""
+    averages = [norm.weights[part].array for part in ("running_mean", "running_var") if part in norm.weights]
+    return bool(averages) and not averages[0].any() and (bool((averages[1] == 1).all()) or not averages[1].any())
+
+
+def statistics_notes(norms: list[Made]) -> Iterator[str]:
+    if moved := sum(bool(norm.statistics) and "running_mean" in norm.weights for norm in norms):
+        yield f"that {moved} batch norms were saved in training mode: prediction here uses their moving averages"
+    if norms and all(map(_has_first_averages, norms)):
+        yield "whether the batch norms' moving averages were ever updated: they are still 0 and 1, and are used so"
+
+
+def _moving_average(probe: Probe, statistic: Sequence[Wire], size: int, network: set[Node]) -> _MovingStatistic | None:
     """The one stored vector that the graph moves towards this statistic."""
 
     def onward(node: Node) -> list[Node]:
@@ -45,50 +77,17 @@ def moving_average(probe: Probe, statistic: Sequence[Wire], size: int, network: 
         return None
     (average,) = averages
     known = Numbers(found[average], average, frozenset(["variable"] if average.is_variable else []))
-    return MovingStatistic(known, _decay(probe, statistic, (hidden or averages)[0], updates, size), bool(hidden))
+    return _MovingStatistic(known, _decay(probe, statistic, (hidden or averages)[0], updates, size), bool(hidden))
 
 
 def _decay(probe: Probe, statistic: Sequence[Wire], average: Node, updates: set[Node], size: int) -> float | None:
     """What is left of an average of 1 after a statistic of 0."""
     given = {Wire(average): np.ones(size), **dict.fromkeys(statistic, np.zeros(size))}
     for node in sorted(updates, key=lambda node: node.name):
-        is_write = node.op.startswith("Assign") or (
-            node.op == "Sub" and average in cone([node.input(1)], [wire.node for wire in statistic])
-        )
-        if (
-            is_write
-            and passed(node.inputs[0]).node is average
-            and (value := probe.number(node.inputs[1], given)) is not None
-        ):
+        is_step = node.op == "Sub" and average in upstream([node.input(1)], [wire.node for wire in statistic])
+        is_write = (is_step or node.op.startswith("Assign")) and passed(node.inputs[0]).node is average
+        if is_write and (value := probe.number(node.inputs[1], given)) is not None:
             decay = tidy(1 - value if "Sub" in node.op else value, 6)
             if 0 <= decay < 1:
                 return decay
     return None
-
-
-def measure_statistics(network: nn.Module, names: Iterable[str], batches: Iterable[Tensor]) -> None:
-    """Set these batch norms to the mean and variance of all that they are given, with dropout off.
-
-    Each batch goes through on its own statistics, as it did in the original.
-    """
-    totals: dict[nn.Module, tuple[int, Tensor, Tensor]] = {}
-
-    def take(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        x = inputs[0]
-        variance, mean = torch.var_mean(x.transpose(0, 1).flatten(1).double(), 1, correction=0)
-        count, sums, squares = totals.get(norm, (0, mean * 0, mean * 0))
-        totals[norm] = count + len(x), sums + mean * len(x), squares + (variance + mean**2) * len(x)
-        store(norm, mean, variance)
-
-    def store(norm: nn.Module, mean: Tensor, variance: Tensor) -> None:
-        norm.get_buffer("running_mean").copy_(mean)
-        norm.get_buffer("running_var").copy_(variance.clamp(min=0))
-
-    hooks = [network.get_submodule(name).register_forward_pre_hook(take) for name in names]
-    with torch.no_grad():
-        for batch in batches:
-            network.eval()(batch)
-        for norm, (count, sums, squares) in totals.items():
-            store(norm, sums / count, squares / count - (sums / count) ** 2)
-    for hook in hooks:
-        hook.remove()

@@ -6,19 +6,10 @@ from typing import Any
 from torchcorn.tf_files.keras.emitter import Emitter, Symbol, Unsupported, one_of
 
 _SINGLE = {
-    "relu": "Relu",
-    "relu6": "Relu6",
-    "elu": "Elu",
-    "selu": "Selu",
-    "sigmoid": "Sigmoid",
-    "tanh": "Tanh",
-    "softplus": "Softplus",
-    "softsign": "Softsign",
+    **{op.lower(): op for op in ("Relu", "Relu6", "Elu", "Selu", "Sigmoid", "Tanh", "Softplus", "Softsign")},
+    **dict.fromkeys(("softmax", "softmax_v2"), "Softmax"),
+    **dict.fromkeys(("log_softmax", "log_softmax_v2"), "LogSoftmax"),
     "exponential": "Exp",
-    "softmax": "Softmax",
-    "softmax_v2": "Softmax",
-    "log_softmax": "LogSoftmax",
-    "log_softmax_v2": "LogSoftmax",
 }
 
 
@@ -67,9 +58,8 @@ def prelu(emit: Emitter, x: Symbol, *, shared_axes: Any = None) -> Symbol:
 def elu(emit: Emitter, x: Symbol, *, alpha: Any = 1) -> Symbol:
     if alpha == 1:
         return emit.each("Elu", x)
-    return emit.each(
-        "AddV2", emit.each("Relu", x), emit.each("Mul", emit.each("Elu", emit.each("Minimum", x, 0)), alpha)
-    )
+    negative = emit.each("Mul", emit.each("Elu", emit.each("Minimum", x, 0)), alpha)
+    return emit.each("AddV2", emit.each("Relu", x), negative)
 
 
 def gelu(emit: Emitter, x: Symbol, *, approximate: Any) -> Symbol:

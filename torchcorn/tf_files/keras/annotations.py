@@ -1,6 +1,7 @@
 """What Keras 2 notes beside a SavedModel, whose serving graph has lost dropout's rate and batch norm's momentum."""
 
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,40 +20,30 @@ class KerasNotes:
     layers: dict[str, tuple[str, dict[str, Any]] | None] = field(default_factory=dict)  # None where two share a name.
     compiled: dict[str, Any] | None = None
 
-    def mark(self, listings: list[Listing]) -> None:
+    def mark(self, listing: Listing) -> Listing:
         """None of this changes a prediction."""
-        for listing in listings if self.layers else ():
-            if listing.op != "Identity" and not listing.op.startswith("FusedBatchNorm"):
-                continue
-            *scopes, own = listing.name.split("/")
-            names = ("/".join(scopes[-count:]) for count in (3, 2, 1))  # A layer's name may hold slashes.
-            kind, config = next((layer for name in names if (layer := self.layers.get(name))), ("", {}))
-            if listing.op != "Identity":
-                if isinstance(momentum := config.get("momentum"), float):
-                    listing.attributes = listing.attributes | {"momentum": momentum}
-            elif own == "Identity" and len(listing.inputs) == 1 and (settings := _dropout(kind, config)):
-                listing.op, listing.attributes = "Dropout", settings
+        *scopes, own = listing.name.split("/")
+        names = ("/".join(scopes[-count:]) for count in (3, 2, 1))  # A layer's name may hold slashes.
+        kind, config = next((layer for name in names if (layer := self.layers.get(name))), ("", {}))
+        if listing.op.startswith("FusedBatchNorm") and isinstance(config.get("momentum"), float):
+            return replace(listing, attributes=listing.attributes | {"momentum": config["momentum"]})
+        if listing.op == own == "Identity" and len(listing.inputs) == 1 and (settings := _dropout(kind, config)):
+            return replace(listing, op="Dropout", attributes=settings)
+        return listing
 
     @property
     def lost(self) -> tuple[str, ...]:
         """What only training uses, and the serving graph has no place for."""
-        layers = {name: layer for name, layer in self.layers.items() if layer}
-        found = {
-            "what only training runs:": [
-                name
-                for name, (kind, config) in layers.items()
-                if kind in TRAINING_ONLY or (kind == "Dropout" and not _dropout(kind, config))
-            ],
-            "the regularizers and constraints of": [
-                name
-                for name, (_, config) in layers.items()
-                if any(value for key, value in config.items() if key.endswith(("_regularizer", "_constraint")))
-            ],
-            "that these were frozen:": [
-                name for name, (_, config) in layers.items() if config.get("trainable") is False
-            ],
-        }
-        return tuple(f"{what} {some_of(names)}" for what, names in found.items() if names)
+        found = defaultdict[str, list[str]](list)
+        for name, layer in self.layers.items():
+            kind, config = layer or ("", {})
+            if kind in TRAINING_ONLY or (kind == "Dropout" and not _dropout(kind, config)):
+                found["what only training runs:"].append(name)
+            if any(value for key, value in config.items() if key.endswith(("_regularizer", "_constraint"))):
+                found["the regularizers and constraints of"].append(name)
+            if config.get("trainable") is False:
+                found["that these were frozen:"].append(name)
+        return tuple(f"{what} {some_of(names)}" for what, names in sorted(found.items(), reverse=True))
 
 
 def read_keras_notes(folder: Path, objects: Any) -> KerasNotes:

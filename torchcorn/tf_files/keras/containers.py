@@ -119,10 +119,8 @@ def _items(file: Any, file_size: int, under: str = "") -> dict[str, Any]:
     items: dict[str, Any] = {}
     file.visititems(lambda name, item: items.update({name: item}) if name.startswith(under) else None)
     arrays = [item for item in items.values() if isinstance(item, h5py.Dataset)]
-    if (
-        sum(math.prod(item.shape or ()) * item.dtype.itemsize for item in arrays)
-        > file_size * MAX_EXPANSION + _SLACK_BYTES
-    ):
+    claimed = sum(math.prod(item.shape or ()) * item.dtype.itemsize for item in arrays)
+    if claimed > file_size * MAX_EXPANSION + _SLACK_BYTES:
         raise Damaged(f"its weights claim over {MAX_EXPANSION} times the file's size, which is past the limit")
     return items
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from torchcorn.tf_files.graph_defs import MAX_NODES
+from torchcorn.tf_files.graph_defs import check_node_count
 from torchcorn.tf_files.keras.structure import KerasLayer
 from torchcorn.tf_files.keras.weight_order import STATISTICS
 from torchcorn.tf_files.nodes import Listing
-from torchcorn.tf_files.tensors import Damaged, Tensors
+from torchcorn.tf_files.tensors import Tensors
 
 Sizes = tuple[int, ...] | None  # With -1 for a size that is open or was not worked out. None where the rank is not.
 
@@ -48,8 +48,7 @@ class Written:
     names: dict[str, int] = field(default_factory=dict)
 
     def add(self, listing: Listing, shape: Sizes) -> Symbol:
-        if len(self.listings) >= MAX_NODES:
-            raise Damaged(f"it is past the limit of {MAX_NODES:,} operations")
+        check_node_count(len(self.listings) + 1)
         listing.name = self.unique(listing.name)
         self.listings.append(listing)
         return Symbol(listing.name, shape)

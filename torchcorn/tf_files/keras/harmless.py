@@ -10,10 +10,10 @@ from typing import Any
 
 import h5py
 
-from torchcorn.tf_files.contents import Content, content_of
+from torchcorn.tf_files.contents import content_of
 from torchcorn.tf_files.keras.containers import CONFIG, archive_parts, read_archive, read_hdf5
 from torchcorn.tf_files.keras.emitter import Sizes
-from torchcorn.tf_files.keras.structure import KerasLayer, produced_in, read_structure
+from torchcorn.tf_files.keras.structure import KerasLayer, Produced, found_in, read_structure
 from torchcorn.tf_files.keras.translation import TRAINING_SETTINGS, function_of
 
 LayerPath = tuple[str, ...]
@@ -25,7 +25,7 @@ _OF_A_MODEL = ("name", "trainable", "input_layers", "output_layers", "build_inpu
 
 def write_harmless_copy(path: Path, folder: Path, blocked: Mapping[LayerPath, Sizes]) -> tuple[Path, bool]:
     """The copy, named as Keras expects, and whether it is of Keras 3."""
-    is_hdf5 = path.is_file() and content_of(path) is Content.HDF5
+    is_hdf5 = path.is_file() and content_of(path) == "HDF5"
     file = read_hdf5(path) if is_hdf5 else read_archive(path)
     text = json.dumps(_harmless(read_structure(file.config, file.is_keras3), blocked, file.is_keras3))
     if is_hdf5:
@@ -50,11 +50,8 @@ def _harmless(
     """
     stored, config = layer.stored, layer.stored["config"]
     config = config if isinstance(config, dict) else {"name": layer.name}
-    entry = {
-        key: _data(stored[key])
-        for key in ("name", "inbound_nodes", "shared_object_id", "build_config")
-        if key in stored
-    }
+    placing = ("name", "inbound_nodes", "shared_object_id", "build_config")
+    entry = {key: _data(stored[key]) for key in placing if key in stored}
     kept = {key: stored[key] for key in ("class_name", "module") if key in stored} | entry
     if layer.layers is not None:
         inner = [_harmless(each, blocked, is_keras3, (*path, each.name)) for each in layer.layers]
@@ -63,7 +60,7 @@ def _harmless(
         settings: dict[str, Any] = {"name": layer.name, "shape": blocked.get(path)}
         settings |= {key: _data(config[key]) for key in ["batch_input_shape"] if key in config}
         if "inbound_nodes" in entry:
-            entry["inbound_nodes"] = [_call_on(produced_in(call)[0], is_keras3) for call in layer.calls]
+            entry["inbound_nodes"] = [_call_on(found_in(call, Produced)[0], is_keras3) for call in layer.calls]
         entry.pop("build_config", None)
         return entry | {"class_name": "StandIn", "config": settings} | ({"module": None} if "module" in stored else {})
     settings = {key: _data(value) for key, value in config.items() if not key.endswith(TRAINING_SETTINGS)}

@@ -1,6 +1,7 @@
 """Arithmetic between Keras's layers: keras.ops in Keras 3, and TensorFlow's functions and operations in Keras 2."""
 
 import base64
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,27 +9,23 @@ from typing import Any
 from torchcorn.tf_files.keras import activation_ops
 from torchcorn.tf_files.keras.emitter import Emitter, Symbol, Unsupported, of_rank, one_of
 
-_MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
-
 
 def sliced(emit: Emitter, x: Symbol, key: Any) -> Symbol:
     """x[key], as the one StridedSlice that TensorFlow makes of it."""
-    items = key if isinstance(key, list) else [key]
-    bounds, masks = [], dict.fromkeys(_MASKS, 0)
-    for axis, item in enumerate(items):
-        is_span = isinstance(item, slice)
-        if not (is_span or item is None or item is ... or type(item) is int):
+    bounds, masks = [], Counter[str]()
+    for axis, item in enumerate(key if isinstance(key, list) else [key]):
+        if isinstance(item, slice):
+            bounds.append((item.start or 0, item.stop or 0, item.step or 1))
+            masks["begin_mask"] |= (item.start is None) << axis
+            masks["end_mask"] |= (item.stop is None) << axis
+        elif type(item) is int:
+            bounds.append((item, item + 1, 1))
+            masks["shrink_axis_mask"] |= 1 << axis
+        elif item is None or item is ...:
+            bounds.append((0, 0, 1))
+            masks["new_axis_mask" if item is None else "ellipsis_mask"] |= 1 << axis
+        else:
             raise Unsupported("picks elements by a list or a tensor")
-        flags = (
-            is_span and item.start is None,
-            is_span and item.stop is None,
-            item is ...,
-            item is None,
-            type(item) is int,
-        )
-        masks = {name: mask | flag << axis for (name, mask), flag in zip(masks.items(), flags, strict=True)}
-        other = (item, item + 1, 1) if type(item) is int else (0, 0, 1)
-        bounds.append((item.start or 0, item.stop or 0, item.step or 1) if is_span else other)
     gained = masks["new_axis_mask"].bit_count() - masks["shrink_axis_mask"].bit_count()
     columns = [emit.integers(column) for column in zip(*bounds, strict=True)]
     return emit.op("StridedSlice", x, *columns, shape=of_rank(x.rank and x.rank + gained), **masks)
@@ -77,9 +74,8 @@ def _cast(emit: Emitter, x: Symbol, dtype: Any) -> Symbol:
 
 
 def _bias_add(emit: Emitter, x: Symbol, bias: Any, data_format: Any = None) -> Symbol:
-    return emit.op(
-        "BiasAdd", x, bias, shape=x.shape, data_format=one_of("data_format", data_format or "NHWC", "NHWC", "NCHW")
-    )
+    layout = one_of("data_format", data_format or "NHWC", "NHWC", "NCHW")
+    return emit.op("BiasAdd", x, bias, shape=x.shape, data_format=layout)
 
 
 def _reshape(emit: Emitter, x: Symbol, shape: Any = None, newshape: Any = None) -> Symbol:

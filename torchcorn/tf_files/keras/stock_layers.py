@@ -113,16 +113,15 @@ def layer_norm(
     one_of("axis", axis, -1, [-1], last, [last])
     mean = emit.op("Mean", x, emit.integers([-1]), keep_dims=True)
     variance = emit.op("Mean", emit.each("SquaredDifference", x, mean), emit.integers([-1]), keep_dims=True)
-    y = emit.op(
-        "Mul", emit.each("Sub", x, mean), emit.each("Rsqrt", emit.each("AddV2", variance, epsilon)), shape=x.shape
-    )
+    gain = emit.each("Rsqrt", emit.each("AddV2", variance, epsilon))
+    y = emit.op("Mul", emit.each("Sub", x, mean), gain, shape=x.shape)
     y = emit.each("Mul", y, emit.weight("gamma", [-1])) if scale else y
     return emit.each("AddV2", y, emit.weight("beta", [-1])) if center else y
 
 
 def dropout(emit: Emitter, x: Symbol, *, rate: float, noise_shape: Any = None, data_format: str = _LAST) -> Symbol:
     if (settings := dropout_settings(emit.layer.kind, rate, noise_shape)) is None:
-        return training_only(emit, x, rate=rate, noise_shape=noise_shape)
+        return training_only(emit, x)
     return emit.each("Dropout", x, **settings)
 
 
@@ -134,7 +133,7 @@ def dropout_settings(kind: str, rate: Any, noise_shape: Any) -> dict[str, Any] |
 
 
 def training_only(emit: Emitter, x: Symbol, **settings: Any) -> Symbol:
-    return emit.each("TrainingOnly", x, layer=emit.layer.kind, settings=settings)
+    return emit.each("TrainingOnly", x, layer=emit.layer.kind)
 
 
 def flatten(emit: Emitter, x: Symbol, *, data_format: str = _LAST) -> Symbol:
@@ -234,11 +233,10 @@ def center_crop(emit: Emitter, x: Symbol, *, height: int, width: int, data_forma
 
 
 def _middle(emit: Emitter, x: Symbol, height: int, width: int) -> Symbol:
-    spans = [
-        slice((own - size) // 2, (own - size) // 2 + size)
-        for own, size in zip(_size_of(x), (height, width), strict=True)
-    ]
-    return Symbol(sliced(emit, x, [slice(None), *spans, slice(None)]).name, (-1, height, width, (x.shape or (-1,))[-1]))
+    rows, columns = _size_of(x)
+    top, left = (rows - height) // 2, (columns - width) // 2
+    middle = sliced(emit, x, [slice(None), slice(top, top + height), slice(left, left + width), slice(None)])
+    return Symbol(middle.name, (-1, height, width, (x.shape or (-1,))[-1]))
 
 
 def _size_of(x: Symbol) -> tuple[int, ...]:

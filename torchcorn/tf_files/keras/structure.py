@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from torchcorn.tf_files.tensors import Damaged
 
+Found = TypeVar("Found")
+
 MAX_NESTING = 32
 _MODELS = ("Sequential", "Functional", "Model")
+_NO_OPERATIONS = ("InputLayer", "SpatialDropout2D", *_MODELS)  # Though they may not say if they are trainable.
 _OWN_PACKAGES = ("keras", "tf_keras", "keras_core", "tensorflow")
 
 
@@ -64,7 +67,6 @@ def plain(value: Any) -> Any:
         return [plain(item) for item in value]
     if not isinstance(value, dict):
         return value
-    config = value.get("config")
     match value.get("class_name"):
         case "__keras_tensor__":
             return _produced(value["config"]["keras_history"])
@@ -75,17 +77,18 @@ def plain(value: Any) -> Any:
         case "__ellipsis__":
             return ...
         case "__slice__":
-            return plain(config)
+            return plain(value.get("config"))
         case None if set(value) == {"start", "stop", "step"}:
             return slice(value["start"], value["stop"], value["step"])
     return {key: plain(item) for key, item in value.items()}
 
 
-def produced_in(value: Any) -> list[Produced]:
-    if isinstance(value, Produced):
+def found_in(value: Any, kind: type[Found]) -> list[Found]:
+    """All of this kind, in lists and dicts of any depth."""
+    if isinstance(value, kind):
         return [value]
     inner = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return [found for item in inner for found in produced_in(item)]
+    return [found for item in inner for found in found_in(item, kind)]
 
 
 def _layer(stored: dict[str, Any], is_keras3: bool, shared: dict[int, KerasLayer], depth: int) -> KerasLayer:
@@ -99,17 +102,14 @@ def _layer(stored: dict[str, Any], is_keras3: bool, shared: dict[int, KerasLayer
         config={key: plain(value) for key, value in config.items() if key != "layers"},
         stored=stored,
         is_custom=str(stored.get("module", "keras")).split(".")[0] not in _OWN_PACKAGES,
-        is_operation=is_keras3
-        and "trainable" not in config
-        and kind not in ("InputLayer", "SpatialDropout2D", *_MODELS),
+        is_operation=is_keras3 and "trainable" not in config and kind not in _NO_OPERATIONS,
         calls=[_invocation(node, kind) for node in stored.get("inbound_nodes", ())],
     )
     if kind in _MODELS and "layers" in config and not layer.is_custom:
         layer.layers = [_layer(inner, is_keras3, shared, depth + 1) for inner in config["layers"]]
     if layer.layers is not None and kind != "Sequential":
-        layer.inputs, layer.outputs = (
-            produced_in(_listed(plain(config[key]))) for key in ("input_layers", "output_layers")
-        )
+        layer.inputs = found_in(_listed(plain(config["input_layers"])), Produced)
+        layer.outputs = found_in(_listed(plain(config["output_layers"])), Produced)
         if is_keras3:  # It counts a nested model's calls from 1 here, and from 0 in other layers' calls.
             nested = {inner.name for inner in layer.layers if inner.kind == "Functional"}
             layer.outputs = [end._replace(call=end.call - (end.layer in nested)) for end in layer.outputs]

@@ -4,7 +4,6 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,8 +13,8 @@ from torchcorn.tf_files.keras.activation_ops import activate
 from torchcorn.tf_files.keras.containers import KerasFile
 from torchcorn.tf_files.keras.emitter import Emitter, Sizes, Symbol, Unsupported, Written, one_of
 from torchcorn.tf_files.keras.operation_ops import OPERATIONS, graph_operation
-from torchcorn.tf_files.keras.stock_layers import LAYERS
-from torchcorn.tf_files.keras.structure import Invocation, KerasLayer, Produced, plain, produced_in, read_structure
+from torchcorn.tf_files.keras.stock_layers import LAYERS, training_only
+from torchcorn.tf_files.keras.structure import Invocation, KerasLayer, Produced, found_in, plain, read_structure
 from torchcorn.tf_files.keras.weight_order import assign_by_layer, assign_by_path
 from torchcorn.tf_files.nodes import Listing, link
 from torchcorn.tf_files.stored_model import StoredModel
@@ -65,7 +64,6 @@ def translate(path: Path, file: KerasFile) -> StoredModel:
         "Keras file",
         graph,
         written.tensors,
-        inputs=tuple(graph.wires[symbol.name, 0] for symbol in inputs),
         outputs=tuple(graph.wires[symbol.name, 0] for symbol in outputs),
         compiled=file.compiled if isinstance(file.compiled, dict) and file.compiled else None,
         frozen=frozenset(written.frozen),
@@ -104,7 +102,7 @@ def _call_model(emit: Emitter, path: tuple[str, ...], inputs: list[Symbol]) -> l
         return inputs
     # Releases differ in the number that they give a layer's first call, but all keep the calls in order.
     numbers: defaultdict[str, set[int]] = defaultdict(set)
-    for tensor in model.outputs + produced_in([layer.calls for layer in layers]):
+    for tensor in model.outputs + found_in([layer.calls for layer in layers], Produced):
         numbers[tensor.layer].add(tensor.call)
     by_name = {layer.name: layer for layer in layers}
 
@@ -114,8 +112,9 @@ def _call_model(emit: Emitter, path: tuple[str, ...], inputs: list[Symbol]) -> l
 
     def filled(value: Any) -> Any:
         if isinstance(value, Produced):
-            made = results[place(value)]
-            return made[0 if len(made) == 1 and _is_opaque(by_name[value.layer]) else value.result]
+            # A layer that is not written out stands as one node, however many results it has.
+            layer = by_name[value.layer]
+            return results[place(value)][0 if layer.layers is None and not function_of(layer) else value.result]
         if isinstance(value, dict):
             return {key: filled(item) for key, item in value.items()}
         return [filled(item) for item in value] if isinstance(value, list) else value
@@ -124,7 +123,7 @@ def _call_model(emit: Emitter, path: tuple[str, ...], inputs: list[Symbol]) -> l
         raise Damaged(f"{model.name} is given the wrong number of inputs")
     results = {(start.layer, 0): [symbol] for start, symbol in zip(model.inputs, inputs, strict=True)}
     calls = {(layer.name, number): call for layer in layers for number, call in enumerate(layer.calls)}
-    needs = {key: [place(tensor) for tensor in produced_in(call)] for key, call in calls.items()}
+    needs = {key: [place(tensor) for tensor in found_in(call, Produced)] for key, call in calls.items()}
     for key in TopologicalSorter(needs).static_order():
         if key not in results:
             results[key] = _call(emit, by_name[key[0]], path, Invocation(*map(filled, calls[key])))
@@ -139,7 +138,7 @@ def _call(outer: Emitter, layer: KerasLayer, path: tuple[str, ...], call: Invoca
     emit = Emitter(written, layer, "/".join(path), outer.is_trainable and layer.is_trainable, is_training)
     if training is True:
         written.notes.append(f"training=True on {emit.scope}: an import predicts in prediction mode")
-    tensors = _symbols_in(call)
+    tensors = found_in(call, Symbol)
     for tensor in tensors[:1]:
         _record_shape(written, tensor, layer)
     if layer.layers is not None:
@@ -153,11 +152,7 @@ def _call(outer: Emitter, layer: KerasLayer, path: tuple[str, ...], call: Invoca
     except (ValueError, TypeError, KeyError, IndexError, AttributeError, ArithmeticError) as error:
         # Its variables stay, for another call of the same layer.
         written.listings[start:] = [listing for listing in written.listings[start:] if listing.op == "VarHandleOp"]
-        why = (
-            str(error)
-            if isinstance(error, Unsupported)
-            else f"has settings or inputs that cannot be imported ({error})"
-        )
+        why = str(error if isinstance(error, Unsupported) else f"has settings or inputs that do not fit it ({error})")
         sources, attributes = [(tensor.name, 0) for tensor in tensors], {PLACE: Place(path, layer)}
         return [written.add(Listing(emit.scope, f"keras.{layer.kind}", sources, attributes, obstacle=why), None)]
     last = written.listings[-1]
@@ -189,8 +184,8 @@ def _write(emit: Emitter, call: Invocation, path: tuple[str, ...]) -> Symbol:
         and not key.endswith(TRAINING_SETTINGS)
         and (key not in _WHEN_OFF or value)
     }
-    if (known := _keywords(function)) is not None:
-        for key in settings.keys() - known:
+    if function is not training_only:  # In prediction, none of its settings matter.
+        for key in settings.keys() - inspect.signature(function).parameters.keys():
             one_of(key, settings[key])
     result = function(emit, *call.arguments, **settings)
     activation = config.get("activation")
@@ -212,31 +207,12 @@ def function_of(layer: KerasLayer) -> Callable[..., Symbol] | None:
     return (OPERATIONS if layer.is_operation else LAYERS).get(layer.kind)
 
 
-def _is_opaque(layer: KerasLayer) -> bool:
-    """Whether it stands as one node, however many results it has."""
-    return layer.layers is None and function_of(layer) is None
-
-
-@cache
-def _keywords(function: Callable[..., Symbol]) -> set[str] | None:
-    """None for one that takes any."""
-    parameters = inspect.signature(function).parameters
-    return None if any(each.kind == each.VAR_KEYWORD for each in parameters.values()) else set(parameters)
-
-
 def _record_shape(written: Written, tensor: Symbol, user: KerasLayer) -> None:
     """What a layer was built for is all that the file says of the output of a Lambda before it."""
     last = written.listings[-1]
     if last.name == tensor.name and last.obstacle:
         shape = _sizes(plain((user.stored.get("build_config") or {}).get("input_shape")))
         last.attributes["_output_shapes"] = (shape,)
-
-
-def _symbols_in(value: Any) -> list[Symbol]:
-    if isinstance(value, Symbol):
-        return [value]
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return [found for item in inner for found in _symbols_in(item)]
 
 
 def _policy(dtype: Any) -> Any:

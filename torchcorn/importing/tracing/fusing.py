@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from torchcorn.importing.lowering.values import Made, in_order
-
-FILTERS = ("conv", "depthwise_conv", "dense")
+from torchcorn.importing.lowering.flows import FILTERS, Made, in_order
 
 
 def fused(end: Made, kept: set[Made]) -> tuple[Made, dict[Made, Made]]:
@@ -41,7 +39,7 @@ def _passed_on(made: Made) -> int | None:
 
 
 def _constants(scale: Made) -> tuple[Any, ...]:
-    return tuple(scale.settings.get(*key) for key in _SCALE_KEYS)
+    return scale.settings.get("factor", 1), scale.settings.get("offset", 0)
 
 
 def _is_zero(made: Made) -> bool:
@@ -60,21 +58,16 @@ def _with_bias(first: Made, second: Made) -> Made | None:
 
 def _with_scale(first: Made, second: Made) -> Made | None:
     """A norm that was written in steps."""
-    if (
-        set(second.weights) != {"weight"}
-        or second.settings["per"] != "channel"
-        or {"weight", "bias"} & {*first.weights}
-    ):
+    is_scale = set(second.weights) == {"weight"} and second.settings["per"] == "channel"
+    if not is_scale or {"weight", "bias"} & {*first.weights}:
         return None
     return replace(first, settings=first.settings | {"scale": True}, weights=second.weights | first.weights)
 
 
 def _scales(first: Made, second: Made) -> Made:
-    a, b, c, d = (np.array(each.settings.get(*key), float) for each in (first, second) for key in _SCALE_KEYS)
-    values = {"factor": (a * c).tolist(), "offset": (b * c + d).tolist()}
-    return replace(
-        first, settings={key: tuple(each) if isinstance(each, list) else each for key, each in values.items()}
-    )
+    a, b, c, d = (np.array(each, float) for each in (*_constants(first), *_constants(second)))
+    factor, offset = (tuple(each.tolist()) if each.ndim else float(each) for each in (a * c, b * c + d))
+    return replace(first, settings={"factor": factor, "offset": offset})
 
 
 def _bounds(first: Made, second: Made) -> Made | None:
@@ -84,7 +77,6 @@ def _bounds(first: Made, second: Made) -> Made | None:
     return replace(first, kind="clip", settings=both) if is_both else None
 
 
-_SCALE_KEYS = (("factor", 1), ("offset", 0))
 _CLIPS: dict[tuple[float | None, float | None], str] = {(0, None): "relu", (0, 6): "relu6"}
 _RULES: dict[tuple[str, str], Callable[[Made, Made], Made | None]] = {
     **{(kind, "affine"): _with_bias for kind in (*FILTERS, "affine")},

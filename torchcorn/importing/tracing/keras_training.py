@@ -3,35 +3,25 @@
 from typing import Any
 
 from torchcorn.errors import some_of
-from torchcorn.importing.lowering.fusing import FILTERS
+from torchcorn.importing.lowering.flows import FILTERS
+from torchcorn.importing.lowering.values import tidy
 from torchcorn.importing.tracing.graph_layers import FoundNetwork
 from torchcorn.importing.tracing.graph_training import FoundTraining
 from torchcorn.tf_files.stored_model import StoredModel
 
 # The recipe's name and Keras's default for each of Keras's settings.
-_MOMENTS = {"beta_1": ("beta1", 0.9), "beta_2": ("beta2", 0.999), "epsilon": ("epsilon", 1e-7)}
+_EPSILON, _MOMENTUM = {"epsilon": ("epsilon", 1e-7)}, {"momentum": ("momentum", 0.0)}
+_MOMENTS = {"beta_1": ("beta1", 0.9), "beta_2": ("beta2", 0.999)} | _EPSILON
 _OPTIMIZERS: dict[str, dict[str, tuple[str, Any]]] = {
     "adam": _MOMENTS,
     "adamw": _MOMENTS | {"weight_decay": ("weight_decay", 0.004)},
-    "sgd": {"momentum": ("momentum", 0.0), "nesterov": ("nesterov", False)},
-    "rmsprop": {
-        "rho": ("decay", 0.9),
-        "momentum": ("momentum", 0.0),
-        "epsilon": ("epsilon", 1e-7),
-        "centered": ("centered", False),
-    },
+    "sgd": _MOMENTUM | {"nesterov": ("nesterov", False)},
+    "rmsprop": {"rho": ("decay", 0.9), "centered": ("centered", False)} | _MOMENTUM | _EPSILON,
 }
 _NO_ARITHMETIC = ("name", "learning_rate", "lr", "ema_momentum", "jit_compile", "is_legacy_optimizer", "dtype", "fn")
 _ERRORS = {"mse": "squared", "meansquarederror": "squared", "mae": "absolute", "meanabsoluteerror": "absolute"}
-_OTHER_DISTANCES = (
-    "huber",
-    "huberloss",
-    "logcosh",
-    "mape",
-    "meanabsolutepercentageerror",
-    "msle",
-    "meansquaredlogarithmicerror",
-)
+_RELATIVE_ERRORS = ("mape", "meanabsolutepercentageerror", "msle", "meansquaredlogarithmicerror")
+_OTHER_DISTANCES = ("huber", "huberloss", "logcosh", *_RELATIVE_ERRORS)
 _CROSS_ENTROPIES = ("categoricalcrossentropy", "sparsecategoricalcrossentropy")
 _REDUCTIONS = {"auto": "mean", "sum_over_batch_size": "mean", "mean": "mean", "sum": "sum"}
 
@@ -47,9 +37,8 @@ def keras_gives_values(model: StoredModel) -> bool:
 def keras_training(model: StoredModel, network: FoundNetwork, is_regression: bool) -> FoundTraining:
     found = FoundTraining()
     if model.frozen:
-        found.trained = {
-            node for node in network.probe.graph.nodes if node.is_variable and node.name not in model.frozen
-        }
+        variables = (node for node in network.probe.graph.nodes if node.is_variable)
+        found.trained = {node for node in variables if node.name not in model.frozen}
     _read_penalties(network, found)
     if not model.compiled:
         found.gaps.append("the loss, the optimizer and the learning rate: the model was saved without them")
@@ -85,7 +74,7 @@ def _read_optimizer(stored: Any, found: FoundTraining) -> None:
             f"the optimizer: Keras's {kind or 'own'} cannot be carried over, so training starts a new Adam"
         )
         return
-    settings = {key: value if isinstance(value, bool) else _typed(value) for key, value in settings.items()}
+    settings = {key: value if isinstance(value, bool) else tidy(value) for key, value in settings.items()}
     settings |= {"nesterov": False} if kind == "sgd" and not settings["momentum"] else {}
     found.sections["optimizer"] = {"type": kind} | settings
     found.gaps += [f"the optimizer's {some_of(others)}" for others in [_others(config)] if others]
@@ -96,7 +85,7 @@ def _read_optimizer(stored: Any, found: FoundTraining) -> None:
     if isinstance(rate, dict):
         rate = _read_schedule(rate, found)
     if _is_between(rate, 0, 1e30) and rate:
-        found.sections["optimizer"]["learning_rate"] = _typed(rate)
+        found.sections["optimizer"]["learning_rate"] = tidy(rate)
 
 
 def _read_schedule(stored: dict[str, Any], found: FoundTraining) -> Any:
@@ -106,10 +95,8 @@ def _read_schedule(stored: dict[str, Any], found: FoundTraining) -> Any:
     # Keras's momentum holds earlier rates, and ours does not.
     is_exact = kind == "exponentialdecay" and not found.sections["optimizer"].get("momentum")
     if is_exact and factor and steps and _is_between(factor, 0, 1) and _is_between(steps, 1, 1e12):
-        by_step = {"decay": _typed(factor) ** (1 / steps)}
-        found.sections["schedule"] = (
-            {"decay": _typed(factor), "decay_every": steps} if config.get("staircase") else by_step
-        )
+        stairs = {"decay": tidy(factor), "decay_every": steps}
+        found.sections["schedule"] = stairs if config.get("staircase") else {"decay": tidy(factor) ** (1 / steps)}
     else:
         found.gaps.append(f"the learning rate's schedule, Keras's {kind}")
     return config.get("initial_learning_rate")
@@ -121,14 +108,10 @@ def _read_penalties(network: FoundNetwork, found: FoundTraining) -> None:
         for part, weight in made.weights.items():
             stated = {key: weight.source.attributes[key] for key in left if key in weight.source.attributes}
             kind, config = _described(stated.get("regularizer"))
-            rate = config.get("l2")
-            if (
-                (made.kind in FILTERS and part == "weight")
-                and kind in ("l2", "l1l2")
-                and not config.get("l1")
-                and _is_between(rate, 0, 1e9)
-            ):
-                found.l2[weight.source] = 2 * _typed(rate)  # Ours is rate * sum(w ** 2) / 2, and Keras's has no half.
+            rate = config.get("l2", -1)
+            is_l2 = kind in ("l2", "l1l2") and not config.get("l1") and _is_between(rate, 0, 1e9)
+            if is_l2 and made.kind in FILTERS and part == "weight":
+                found.l2[weight.source] = 2 * tidy(rate)  # Ours is rate * sum(w ** 2) / 2, and Keras's has no half.
                 del stated["regularizer"]
             for key in stated:
                 left[key].append(weight.source.name)
@@ -151,8 +134,3 @@ def _others(config: dict[str, Any]) -> list[str]:
 
 def _is_between(value: Any, least: float, beyond: float) -> bool:
     return type(value) in (int, float) and least <= value < beyond
-
-
-def _typed(value: Any) -> float:
-    """As it was typed, before Keras made a float32 of it."""
-    return float(f"{value:.7g}")
