@@ -92,7 +92,8 @@ def _in_class_folders(root: Path, entries: list[Entry], mostly_loose: bool, skip
 
 def samples_in_sheets(root: Path, given: Path | None = None) -> dict[Path, str]:
     """The samples that `given`, or else sheets in this folder, give its photos. A sheet need hold no labels."""
-    photos, samples = named_photos(root), {}
+    photos = named_photos(root)
+    samples: dict[Path, str] = {}
     entries = [Entry(name, path, "", "train") for name, path in photos.items()]
     for table in label_search.find_tables(root, entries, {}, given)[0]:
         if (column := sample_column(table)) is not None:

@@ -192,6 +192,8 @@ def _hinted_keys(source: Source, keys: list[str], may_ask: bool) -> tuple[list[s
     for words in range(1, _MOST_WORDS + 1):
         pattern = "^[^ _.-]+" if words == 1 else f"^(?:[ _.-]*[^ _.-]+){{1,{words}}}"
         starts = [match[0] if (match := re.match(pattern, _last(name))) else "" for name in names]
+        if len(set(starts)) == len(starts):
+            break
         pairs = zip(names, starts, strict=True)
         paths = [name.removesuffix(_last(name)) + start if _ID.search(start) else "" for name, start in pairs]
         found = _that_are_samples(paths, source)

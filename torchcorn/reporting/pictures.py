@@ -78,7 +78,9 @@ def predicted_against_true(verdicts: np.ndarray) -> bytes:
         axes.plot(verdicts["target"], verdicts["said"], ".", markersize=3, alpha=0.5, color="#999", label="photo")
     axes.plot(by_sample["target"], by_sample["sample_said"], "o", **_dots(len(by_sample)), label="sample")
     axes.legend(frameon=False, loc="upper left")
-    axes.set(xlabel="true value", ylabel="predicted value")
+    ends = [*axes.get_xlim(), *axes.get_ylim()]
+    span = min(ends), max(ends)  # On a scale of their own, answers that hardly vary would look like a good fit.
+    axes.set(xlabel="true value", ylabel="predicted value", xlim=span, ylim=span)
     return figure_bytes(figure)
 
 

@@ -17,7 +17,9 @@ def summary_of(info: RunInfo, scores: Scores | None, is_own_data: bool) -> list[
     lines = [_subject(info)]
     if data := info.data:
         if data.samples_from:
-            basis = f" of {data.samples:,} independent samples, going by the {_SOURCES[data.samples_from]}"
+            has_lots = is_own_data and scores and scores.get("samples", 0) < scores.get("answers", 0)
+            units = "lots" if has_lots else "samples"
+            basis = f" of {data.samples:,} independent {units}, going by the {_SOURCES[data.samples_from]}"
         else:
             basis = ", each taken as an independent sample" * bool(data.samples)
         lines.append(("Trained on", f"{data.count:,} images{basis}."))

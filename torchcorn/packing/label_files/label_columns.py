@@ -74,7 +74,8 @@ def label_column(table: Table, options: LabelOptions) -> int:
     others = [i for i in _used(table) if i not in (*table.name_columns, split_column(table))]
     columns = others if len(others) == 1 else possible_label_columns(table, options)
     if len(columns) != 1:
-        choice = f"({_listing(table, others)})? Choose with {option('label_column', 'N')}."
+        how = option("label_column", "HEADING" if table.header.cells else "N")  # A heading also fits later sheets.
+        choice = f"({_listing(table, others)})? Choose with {how}."
         raise InputError(f"{_top(table)}: which column holds the labels {choice}")
     return columns[0]
 

@@ -61,8 +61,8 @@ def read_tables(path: Path, photos: Sequence[str]) -> list[Table]:
             table = _table(path, title, delimiter, rows, index)
             if table and (title not in best or table.fit > best[title].fit):
                 best[title] = table
-            if table and len(sheets) < 2 and table.fit[0] == 2 * len(photos):  # nothing can fit better
-                return [table]
+            if table and len(sheets) < 2 and table.fit[0] > 1.5 * len(rows) and table.fit[1] == len(photos):
+                return [best[title]]  # Its rows have names of their own, and cover every photo.
     if not best and ("\0" in text or ("\ufffd" in text and path.suffix.lower() != ".txt")):
         raise InputError(f"{path} is not UTF-8 text. Save it as CSV UTF-8, or as .xlsx.")
     return list(best.values())
