@@ -255,6 +255,11 @@ def test_camera_shots_in_a_row_with_one_measured_value_are_one_sample():
     assert len(set(lots_of(names, [f"{100 + i // 3}" for i in range(36)]))) == 36  # These may be classes.
 
 
+def test_copies_of_photos_do_not_hide_what_their_names_hint_at():
+    names = [f"{name[:-4]}_jpg.rf.{copy}.jpg" for name in named("P{n}_{k}_20260301.jpg") for copy in ("a1", "b2")]
+    assert len(set(lots_of(names))) == 12
+
+
 def test_pack_asks_before_it_writes_anything(tmp_path):
     with pytest.raises(torchcorn.InputError, match="show one sample"):
         torchcorn.pack(photos(tmp_path / "photos", *named("P{n}_{k}_20260301.png")), tmp_path / "out", size=4)

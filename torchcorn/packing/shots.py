@@ -134,7 +134,7 @@ def less_suffix(name: str) -> str:
 
 def less_view(name: str) -> str:
     """The path without its suffix, and with any view or replicate turned into a plain shot."""
-    stem = _COPY.sub("", less_suffix(name))
+    stem = _original(name)
     for pattern, shot in _OTHER_SHOTS:
         stem = pattern.sub(shot, stem)
     return stem
@@ -173,7 +173,7 @@ def _sample_keys(source: Source) -> tuple[list[str], Basis | None]:
         return folders, "folders"
     # Even with one shot of each, the samples' own names tell a later score which of them were trained on.
     are_named = repeats or any(entry.sample not in ("", entry.name) for entry in source.entries)
-    originals = [_COPY.sub("", less_suffix(name)) for name in names]
+    originals = list(map(_original, names))
     copies = Counter(originals)
     series = [key or own * (copies[own] > 1) for key, own in zip(series, originals, strict=True)]
     return (series, "names") if any(series) else (stated, "sheet" if are_named else None)
@@ -183,7 +183,9 @@ def _hinted_keys(source: Source, keys: list[str], may_ask: bool) -> tuple[list[s
     """Larger samples than `keys`, if names begin alike under one label, or photos in a row share a measured value."""
     names, labels = [entry.name for entry in source.entries], [entry.class_name for entry in source.entries]
     values_tell = _has_fractions(source) and len(source.classes) > MANY_CLASSES
-    if 2 * sum(map(bool, keys)) >= len(keys) and not values_tell:
+    shots_of = Counter(key for key, _ in set(zip(keys, map(_original, names), strict=True)) if key)  # copies aside
+    in_series = sum(shots_of[key] > 1 for key in keys)
+    if 2 * in_series >= len(keys) and not values_tell:
         return None
 
     def count(keys: list[str]) -> int:
@@ -210,10 +212,14 @@ def _hinted_keys(source: Source, keys: list[str], may_ask: bool) -> tuple[list[s
         return [key or own for key, own in zip(found, keys, strict=True)], "names"
     # One measurement was made of one sample, whatever the camera called its shots.
     repeats = sum(one == other for (_, one), (_, other) in pairwise(sorted(zip(names, labels, strict=True))))
-    if not any(keys) and 3 * repeats >= len(labels) and any(found := _that_are_samples(labels, source)):
+    if 2 * in_series < len(keys) <= 3 * repeats and any(found := _that_are_samples(labels, source)):
         log.info("Photos in a row have the same value, so each value is one sample. A Sample column overrules that.")
         return found, "sheet"
     return None
+
+
+def _original(name: str) -> str:
+    return _COPY.sub("", less_suffix(name))
 
 
 def _by_date(keys: list[str], dates: list[str], facts: list[str]) -> list[str]:

@@ -14,7 +14,7 @@ from torchcorn.errors import InputError
 from torchcorn.packing.entries import Entry, refuse_or_skip
 from torchcorn.records.layouts.manifest import Encoding
 from torchcorn.records.parallel import map_sharing_slow_work
-from torchcorn.records.photos import Resize, load_photo, read_photo, resize_pixels
+from torchcorn.records.photos import Resize, expect_photos, load_photo, read_photo, resize_pixels
 from torchcorn.terminal import progress
 
 _SAVE_OPTIONS = {"jpeg": {"quality": 95, "subsampling": 0}, "png": {"compress_level": 3}}
@@ -57,6 +57,7 @@ def write_spool(
         split = earlier_split(pixels, source_digest) if earlier_split else ""
         return data, hashlib.sha256(raw).digest()[:16], source_digest, split
 
+    expect_photos(len(entries))
     chunk = min(8, max(1, 2**20 // (resize.height * resize.width * resize.channels)))
     step = max(1, len(entries) // _PROGRESS_STEPS)
     spooled, problems, offset = [], [], 0
