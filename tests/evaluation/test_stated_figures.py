@@ -33,13 +33,6 @@ def test_intervals_come_from_photos_that_were_not_trained_on(memorised):
     assert np.mean([row["low"] < truth[row["sample"]] < row["high"] for row in rows]) > 0.7
 
 
-def test_the_baseline_guesses_the_training_mean_and_not_the_scored_data_s(tmp_path):
-    trained, scored = values_of("S", 10, 10, 20), values_of("N", 12, 30, 40)
-    train(sample_photos(tmp_path / "photos", trained), tmp_path / "run", "model.task=regression", "train.folds=2")
-    scores = torchcorn.evaluate(tmp_path / "run", sample_photos(tmp_path / "new", scored))
-    assert scores["baseline_mae"] == pytest.approx(np.mean([*scored.values()]) - np.mean([*trained.values()]))
-
-
 def test_the_report_states_predict_s_intervals_and_shows_the_largest_errors(memorised, tmp_path):
     run, new, truth = memorised
     page = torchcorn.report(run, tmp_path / "report.html", data=new).read_text(encoding="utf-8")

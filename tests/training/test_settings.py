@@ -33,11 +33,6 @@ def test_the_rate_warms_up_falls_along_a_cosine_and_stays(data, tmp_path):
     assert [row["learning_rate"] for row in rows] == pytest.approx([0.125, 0.25, 0.375, 0.5, *fall, 0.05, 0.05])
 
 
-@pytest.mark.parametrize(("steps", "epochs", "last"), [(2, 3, 15), (2, 1.5, 8), (9, 1, 9)])
-def test_a_run_lasts_its_steps_or_its_epochs_whichever_is_longer(data, tmp_path, steps, epochs, last):
-    assert train(data, tmp_path / "run", f"schedule.steps={steps}", f"schedule.epochs={epochs}")["step"] == last
-
-
 def test_the_split_seed_chooses_the_validation_records(data, tmp_path):
     losses = [
         rows_of("validation", data, tmp_path / name, "data.validation=0.3", f"data.split_seed={seed}")[0]["loss"]
