@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, wait
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import click
@@ -17,26 +17,6 @@ import psutil
 from torchcorn.demo.drawing import draw_photos
 
 # A line that ends in a bracket is Python, and they all share one process. Each other line is a whole command.
-# These do the same work whatever the number of photos, so they run with the first only.
-ONCE = [
-    "--help",
-    "recipes",
-    "demo",
-    "predict run photos/13/generated-000.png",
-    "export run model.pt2",
-    "export run model.onnx",
-    "export run model.py",
-    "export run tf1 --format tf1",
-    "import-tf tf1 --run from-tf1 --recipe run/recipe.toml",
-    "import-tf ResNet50.keras --run resnet --pixel-range 0 1",
-    "export resnet resnet.pt",
-    "export resnet resnet.py",
-    "load('run')",
-    "load('model.pt')",
-    "predict('run', 'photos/13/generated-000.png')",
-    "accelerate(build_model('corn', classes=10))",
-    "import_tf('ResNet50.keras', 'resnet-2', pixel_range=(0, 1))",
-]
 EACH = [
     "pack photos records",
     "inspect records",
@@ -50,7 +30,7 @@ EACH = [
     "report run",
     "train corn-moisture --data samples --run values --set train.steps=20",
     "predict values samples --by-sample --out answers.xlsx",
-    "import-tf MobileNet.keras --run imported --pixel-range 0 1",
+    "import-tf ../MobileNet.keras --run imported --pixel-range 0 1",
     "compare imported --data records",
     "compare corn --data records --set train.steps=5",
     "pack('photos', 'records-2')",
@@ -65,6 +45,26 @@ EACH = [
     "report('run')",
     "compare('imported', 'records')",
 ]
+# These do the same work whatever the number of photos.
+ONCE = [
+    "--help",
+    "recipes",
+    "demo",
+    "predict run photos/13/generated-000.png",
+    "export run model.pt2",
+    "export run model.onnx",
+    "export run model.py",
+    "export run tf1 --format tf1",
+    "import-tf tf1 --run from-tf1 --recipe run/recipe.toml",
+    "import-tf ../ResNet50.keras --run resnet --pixel-range 0 1",
+    "export resnet resnet.pt",
+    "export resnet resnet.py",
+    "load('run')",
+    "load('model.pt')",
+    "predict('run', 'photos/13/generated-000.png')",
+    "accelerate(build_model('corn', classes=10))",
+    "import_tf('../ResNet50.keras', 'resnet-2', pixel_range=(0, 1))",
+]
 SHOTS = 5
 
 KERAS_MODELS = """
@@ -72,7 +72,7 @@ import keras
 keras.applications.MobileNet((64, 64, 3), alpha=0.25, weights=None, classes=10).save("MobileNet.keras")
 keras.applications.ResNet50(weights=None).save("ResNet50.keras")
 """
-_names = {}
+_names = {}  # The worker's, for the lines of Python.
 
 
 def make_photos(folder, count):
@@ -108,7 +108,7 @@ def perform(line, folder):
     return time.perf_counter() - start, sum(os.times()[:4]) - sum(before[:4])
 
 
-def measure(worker, line, folder):
+def measure(line, worker, folder):
     """The memory is the sum over a command's processes, or over the worker and those that it starts."""
     process, peak = psutil.Process(worker.submit(os.getpid).result()), 0
     future = worker.submit(perform, line, folder)
@@ -117,7 +117,7 @@ def measure(worker, line, folder):
             members = [process] * is_python(line) + process.children(recursive=True)
             peak = max(peak, sum(member.memory_info().rss for member in members))
         if future.done():
-            return "{:7.2f} s{:7.2f} s".format(*future.result()) + f"{peak / 1e6:7,.0f} MB"
+            return "{:.1f} s ({:.1f}), {:,.0f} MB".format(*future.result(), peak / 1e6)
         wait([future], 0.03)
 
 
@@ -126,16 +126,22 @@ def measure(worker, line, folder):
 @click.option("--skip", metavar="REGEX", default="^$", help="Leave out the lines that match.")
 @click.option("--keep", type=click.Path(file_okay=False, path_type=Path), help="Work in this new folder, and keep it.")
 def command(counts, skip, keep):
-    with tempfile.TemporaryDirectory() as scratch:
-        root = (keep or Path(scratch)).absolute()
+    with ExitStack() as stack:
+        root = (keep or Path(stack.enter_context(tempfile.TemporaryDirectory()))).absolute()
         root.mkdir(exist_ok=not keep)
         subprocess.run([sys.executable, "-c", KERAS_MODELS], cwd=root, check=True, capture_output=True)
+        columns = []
         for count in counts:
             make_photos(folder := root / str(count), count)
-            for model in root.glob("*.keras"):
-                (folder / model.name).hardlink_to(model)
-            click.echo(f"{f'{count:,} generated photos':<88}{'Clock':>9}{'CPU':>9}{'Memory':>10}")
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
-                for line in sorted(EACH + ONCE * (count == counts[0]), key=is_python):
-                    if not re.search(skip, line):
-                        click.echo(f"  {line:<86}{measure(worker, line, folder)}")
+            columns.append((stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))), folder))
+        print_row("Clock (CPU), peak memory", [f"{count:,} photos" for count in counts])
+        click.echo("|---" * (1 + len(counts)) + "|")
+        for line in sorted(EACH + ONCE, key=is_python):
+            if not re.search(skip, line):
+                cells = [measure(line, *column) for column in (columns if line in EACH else columns[:1])]
+                print_row(f"`{line}`", cells + [""] * (len(counts) - len(cells)))
+
+
+def print_row(name, cells):
+    """In Markdown, for docs/performance.md."""
+    click.echo(f"| {' | '.join([name, *cells])} |")
