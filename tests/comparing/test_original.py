@@ -103,7 +103,7 @@ def test_operations_with_effects_are_not_run(forms, photos, tmp_path):
         return {
             "name": name,
             "op": "Const",
-            "attr": [{"key": "value", "value": {"tensor": {"dtype": 7, "strings": [content]}}}],
+            "attr": [{"key": "value", "value": {"tensor": {"dtype": 7, "string_val": [content]}}}],
         }
 
     run, graph = (

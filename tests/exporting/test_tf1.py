@@ -16,7 +16,6 @@ from torchcorn.recipe.files import load_recipe
 from torchcorn.recipe.settings import Recipe
 from torchcorn.records.photos import Resize
 from torchcorn.runs.card import ModelCard, RunInfo
-from torchcorn.runs.checkpoint import Checkpoint
 from torchcorn.runs.folder import open_checkpoint
 from torchcorn.tf_files.bundle import read_bundle, write_bundle
 from torchcorn.training.state import initial_checkpoint, restore_state
@@ -136,7 +135,5 @@ def test_refusals(golden, tmp_path):
     original = Path(shutil.copytree(golden, tmp_path / "original"))
     with pytest.raises(InputError, match="TensorFlow itself saved"):
         export_tf(trained("mnist-softmax", steps=10), original)
-    with pytest.raises(InputError, match="no TensorFlow twin"):
-        export_tf(Checkpoint(0, RunInfo(recipe=load_recipe("pretrained"), card=CARD), {}), tmp_path)
     with pytest.raises(InputError, match="must be distinct"):
         export_tf(trained("mnist-mlp", "model.layers.dense2.tf_names=[Variable, b]"), tmp_path)

@@ -17,6 +17,7 @@ from tests.kernels.references import assert_close
 from torchcorn.errors import InputError
 from torchcorn.kernels import memory
 from torchcorn.kernels.accelerate import accelerate
+from torchcorn.kernels.live.choices import onednn_wins
 from torchcorn.kernels.lrn import stock_lrn
 
 
@@ -309,6 +310,23 @@ def test_auto_leaves_small_jobs_to_stock_torch(threads):
     many_thin_layers = nn.Sequential(*model, nn.Conv2d(64, 4, 1), *(nn.Conv2d(4, 4, 1) for _ in range(20)))
     assert not kernels_used(accelerate(many_thin_layers), torch.randn(8, 3, 40, 40))
     assert type(accelerate(nn.Linear(3, 4))) is nn.Linear
+
+
+@pytest.mark.skipif(not onednn_wins(10**6, 100), reason="for CPUs with AVX-512")
+def test_a_wide_network_without_convolutions_matches_float64_on_onednn(threads):
+    threads(1)
+    model = nn.Sequential(nn.Linear(301, 450), nn.Tanh(), nn.Linear(450, 333, bias=False), nn.Linear(333, 3))
+    fast, exact, x = accelerate(model), copy.deepcopy(model).double(), torch.randn(301, 140).T[::2]
+
+    def results(network, inputs):
+        outputs = network(inputs.requires_grad_())
+        return outputs, *torch.autograd.grad(outputs.square().sum(), [inputs, *network.parameters()])
+
+    assert (kernels_used(fast, x), kernels_used(fast, x[:20])) == (["_Linear"] * 2, [])
+    for ours, expected in zip(results(fast, x.detach()), results(exact, x.double()), strict=True):
+        assert_close(ours, expected)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        fast(x[:, 1:])
 
 
 def test_one_photo_never_imports_numba():

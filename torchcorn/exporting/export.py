@@ -30,9 +30,11 @@ def export(
     if format not in FORMATS:
         raise InputError(f"End {out} in .pt, .pt2, .onnx or .py, or pass --format with one of {', '.join(FORMATS)}.")
     checkpoint = open_checkpoint(run)
-    if format not in WRITERS and (module is not None or not checkpoint.info.recipe.model.layers):
+    model = checkpoint.info.recipe.model
+    if format not in WRITERS and (module is not None or not model.layers or model.has_backbone):
         raise InputError(
-            f"The {format} format spells out a recipe's layers. Export your own module as .pt, .pt2 or .onnx."
+            f"The {format} format spells out a recipe's layers. "
+            "Export a backbone or your own module as .pt, .pt2 or .onnx."
         )
     if format == "tf1":
         from torchcorn.exporting.tf1 import export_tf

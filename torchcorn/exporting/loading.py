@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torchcorn.errors import InputError, is_out_of_memory
 from torchcorn.exporting import archive, onnx_model, program, torchscript
 from torchcorn.exporting.blueprint import FollowBlueprint
-from torchcorn.exporting.formats import EXPORT_VERSION, Description, checksum_of
+from torchcorn.exporting.description import EXPORT_VERSION, Description, checksum_of
 from torchcorn.kernels.accelerate import accelerate
 from torchcorn.model.devices import open_device
 from torchcorn.model.predictor import Predictor, predictor_from

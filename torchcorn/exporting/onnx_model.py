@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from torchcorn.errors import InputError, import_extra
 from torchcorn.exporting.blueprint import Parts
-from torchcorn.exporting.formats import checksum_of
+from torchcorn.exporting.description import checksum_of
 from torchcorn.exporting.program import export_program
 from torchcorn.runs.card import ModelCard
 

@@ -18,7 +18,7 @@ from torchcorn.exporting import onnx_model, program, torchscript
 from torchcorn.exporting.blueprint import Parts, blueprint_of
 from torchcorn.exporting.capture import capture
 from torchcorn.exporting.checking import check_export, photo_like
-from torchcorn.exporting.formats import Description, checksum_of
+from torchcorn.exporting.description import Description, checksum_of
 from torchcorn.exporting.loading import open_export, runtime_of
 from torchcorn.model.predictor import predictor_from
 from torchcorn.model.user_module import ModuleSource

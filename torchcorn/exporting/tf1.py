@@ -12,7 +12,6 @@ from torchcorn.errors import CheckFailed, InputError
 from torchcorn.model.variables import (
     ENDINGS,
     Variable,
-    require_twin,
     slots_of,
     unnamed_variables,
     variables_of,
@@ -29,7 +28,6 @@ def export_tf(checkpoint: Checkpoint, out: str | os.PathLike[str]) -> Path:
     `out` is a folder, which gets model-STEP. A name with a suffix or a step, such as model.ckpt or model-20, is
     the prefix itself.
     """
-    require_twin(checkpoint.info.recipe, "A TensorFlow 1 export")
     tensors, prefix = saver_tensors(checkpoint), _prefix(Path(out), checkpoint.step)
     if part_of(prefix, ".meta").exists():
         raise InputError(f"TensorFlow itself saved {prefix}, which this would replace. Export to another folder.")

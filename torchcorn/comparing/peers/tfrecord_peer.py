@@ -1,12 +1,11 @@
 """The `tfrecord` package as a reader for `compare`. It gets a process of its own, as it crashes beside TensorFlow."""
 
 import io
-from importlib.metadata import version
+import sys
 from typing import Any
 
 import numpy as np
 from PIL import Image
-from tfrecord import example_pb2, reader
 
 from torchcorn.comparing.peers.channel import pixel_digest, serve
 
@@ -14,11 +13,10 @@ _LISTS = {"bytes": "bytes_list", "int64": "int64_list", "float32": "float_list"}
 
 
 class TfrecordPeer:
-    def start(self) -> dict[str, Any]:
-        return {"version": version("tfrecord")}
-
     def read(self, files: list[str], layout: dict[str, Any], wanted: dict[str, int]) -> dict[str, Any]:
         """As TensorFlowPeer.read."""
+        from tfrecord import example_pb2, reader
+
         count, found = 0, []
         for payload in (payload for path in files for payload in reader.tfrecord_iterator(path)):
             if str(count) in wanted:
@@ -36,4 +34,5 @@ class TfrecordPeer:
 
 
 if __name__ == "__main__":
+    sys.modules["torch"] = None  # type: ignore[assignment]  # `tfrecord` does without it, and starts a second sooner.
     serve(TfrecordPeer())

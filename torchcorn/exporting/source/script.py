@@ -22,7 +22,6 @@ from torchcorn.model.pixels import standardise
 from torchcorn.model.predictor import predictor_from
 from torchcorn.model.resizing import FitImages
 from torchcorn.recipe.layer_rules import Weighted
-from torchcorn.recipe.layers import Backbone
 from torchcorn.runs.card import ModelCard, RunInfo
 from torchcorn.runs.checkpoint import Checkpoint
 
@@ -65,12 +64,7 @@ def load(weights: str | Path | None = None) -> Model:
 
 
 def export_source(checkpoint: Checkpoint, weights: str, out: Path) -> Path:
-    layers, weights_file = checkpoint.info.recipe.model.layers, out.with_suffix(".safetensors")
-    if not layers or any(isinstance(layer, Backbone) for layer in layers):
-        raise InputError(
-            "Only a network that is written out in model.layers can become source. A backbone or a module of your "
-            "own has its source already: export it as model.pt instead."
-        )
+    weights_file = out.with_suffix(".safetensors")
     _refuse_to_lose(out, weights_file)
     predictor = predictor_from(checkpoint, weights, kernels="stock").float()
     network = predictor.network

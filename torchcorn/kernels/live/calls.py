@@ -15,17 +15,10 @@ from torch.nn import functional
 from torchcorn.kernels import batch_norm, conv, dense, lrn
 from torchcorn.kernels.activation_kinds import Activation
 from torchcorn.kernels.channels import channel_means, gate_channels, join_channels
-from torchcorn.kernels.live.choices import LEAST_WORK, convolution_wins, dense_wins, tiles_win
+from torchcorn.kernels.live.choices import LEAST_WORK, convolution_wins, dense_wins, onednn_wins, tiles_win
 from torchcorn.kernels.live.ledger import Ledger
 from torchcorn.kernels.live.operations import Activate, AddImages, Convolve, Normalise, PadImages, TakeMaxima
 from torchcorn.kernels.window import Window, tensorflow_window
-
-
-def spellings(*names: str) -> list[Any]:
-    """Every function and method of these names, in place too."""
-    homes = torch, Tensor, functional
-    found = (getattr(home, name + end, None) for name in names for end in ("", "_") for home in homes)
-    return [function for function in found if function is not None]
 
 
 def _has_started(ledger: Ledger) -> bool:
@@ -219,7 +212,12 @@ def _adaptive_avg_pool2d(ledger: Ledger, input: Tensor, output_size: Any) -> Ten
 
 
 def _linear(ledger: Ledger, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    if not (_has_started(ledger) and input.ndim == weight.ndim == 2 and ledger.has_values(input, weight, bias)):
+    if not dense.covers(input, weight, bias):
+        return None
+    if not _has_started(ledger):  # After convolutions, a dense layer is too small a share of the work to matter.
+        wins = not ledger.work and onednn_wins(weight.numel(), len(input)) and ledger.has_values(input, weight, bias)
+        return dense.linear_by_onednn(input, weight, bias) if wins else None
+    if not ledger.has_values(input, weight, bias):
         return None
     return dense.linear(input, weight, bias) if ledger.takes_all or dense_wins(weight, len(input)) else None
 

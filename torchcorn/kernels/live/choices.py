@@ -35,13 +35,20 @@ _LARGE_WEIGHT_PIXELS = 128
 _HUGE_WEIGHT = 1 << 23  # Each thread has its own sum of the gradient.
 _DENSE_INPUTS = 4096
 _DENSE_UNITS = 128  # at most, or as few rows in the batch
+_ONEDNN_WEIGHTS, _ONEDNN_ROWS = 1 << 17, 64  # at least
 
 
 def least_batch(module: nn.Module) -> int | None:
-    """The fewest pixels on which the kernels repay one thread's work in Python. None if there are no filters."""
+    """The fewest pixels on which the kernels repay one thread's work in Python. None if they never do."""
     weights = [tensor for tensor in (*module.parameters(), *module.buffers()) if tensor.ndim > 1]
     taps = sum(weight.numel() for weight in weights if weight.ndim == 4)
-    return math.ceil(_LAYER_VOLUME * len(weights) / math.sqrt(taps / len(weights))) if taps else None
+    if taps:
+        return math.ceil(_LAYER_VOLUME * len(weights) / math.sqrt(taps / len(weights)))
+    dense = [part for part in module.modules() if isinstance(part, nn.Linear)]
+    widest = max((layer.in_features * layer.out_features for layer in dense), default=0)
+    if len(dense) == len(weights) and onednn_wins(widest, _ONEDNN_ROWS):
+        return max(1, _ONEDNN_ROWS * dense[0].in_features // _MOST_THREADS)
+    return None
 
 
 def is_large(value: Any, least_pixels: int) -> bool:
@@ -82,3 +89,8 @@ def convolution_wins(weight: Tensor, window: Window, by_tiles: bool, count: int,
 def dense_wins(weight: Tensor, rows: int) -> bool:
     units, inputs = weight.shape
     return torch.is_grad_enabled() and inputs >= _DENSE_INPUTS and min(rows, units) <= _DENSE_UNITS and rows > 1
+
+
+def onednn_wins(weights: int, rows: int) -> bool:
+    is_measured = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return is_measured and weights >= _ONEDNN_WEIGHTS and rows >= _ONEDNN_ROWS

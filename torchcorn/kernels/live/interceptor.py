@@ -10,16 +10,24 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from torchcorn.kernels.dispatch import kernels_apply, saved_tensor_hooks
-from torchcorn.kernels.live.calls import HANDLERS, spellings
+from torchcorn.kernels.live.calls import HANDLERS
 from torchcorn.kernels.live.deferred import DESCRIPTIONS
 from torchcorn.kernels.live.ledger import Ledger
+
+
+def _spellings(*names: str) -> list[Any]:
+    """Every function and method of these names, in place too."""
+    homes = torch, Tensor, functional
+    found = (getattr(home, name + end, None) for name in names for end in ("", "_") for home in homes)
+    return [function for function in found if function is not None]
+
 
 # These draw nothing, return no view, and give the same values in any layout.
 _ANY_LAYOUT = {
     *HANDLERS,
-    *spellings("sub", "mul", "div", "true_divide", "neg", "abs", "pow", "square", "sqrt", "exp", "clamp", "maximum"),
-    *spellings("sigmoid", "hardsigmoid", "tanh", "gelu", "elu", "selu", "mish", "leaky_relu", "prelu", "softplus"),
-    *spellings("sum", "amax", "group_norm", "interpolate", "new_empty", "new_zeros"),
+    *_spellings("sub", "mul", "div", "true_divide", "neg", "abs", "pow", "square", "sqrt", "exp", "clamp", "maximum"),
+    *_spellings("sigmoid", "hardsigmoid", "tanh", "gelu", "elu", "selu", "mish", "leaky_relu", "prelu", "softplus"),
+    *_spellings("sum", "amax", "group_norm", "interpolate", "new_empty", "new_zeros"),
 }
 _DROPOUTS = {functional.dropout, functional.dropout2d}
 
