@@ -242,3 +242,10 @@ def test_an_export_that_another_tool_has_edited_runs_as_edited(colour_run, expor
     with pytest.warns(FutureWarning):
         torch.jit.save(scripted, tmp_path / "zero.pt", {"torchcorn.json": read(exported("torchscript"))[0]})
     assert not torchcorn.load(tmp_path / "zero.pt")(images).any()
+
+
+@pytest.mark.parametrize("format", ["source", "tf1"])
+def test_a_backbone_has_no_layers_to_spell_out(numbered_photos, tmp_path, format):
+    torchcorn.train("pretrained", numbered_photos, tmp_path / "run", [*SMALL, *SMALL_BACKBONE])
+    with pytest.raises(torchcorn.InputError, match="Export a backbone"):
+        torchcorn.export(tmp_path / "run", tmp_path / "out", format)

@@ -9,7 +9,7 @@ import torch
 
 from tests.kernels.references import CHECKS, run_check
 from torchcorn.kernels import memory
-from torchcorn.kernels.native import target
+from torchcorn.kernels.native.base import target
 
 PAGE = mmap.PAGESIZE
 
@@ -35,6 +35,6 @@ if __name__ == "__main__":
         for name in CHECKS:
             if name != "wide" or seed < 5:
                 run_check(name, seed)
-    from torchcorn.kernels.native import simd
+    from torchcorn.kernels.native.base import simd
 
     print(simd.LANES, simd.STRIP)

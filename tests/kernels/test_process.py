@@ -15,7 +15,7 @@ import torch
 import torchcorn
 from tests.kernels.references import leaves, noise
 from torchcorn.kernels.conv import conv_block
-from torchcorn.kernels.native import target
+from torchcorn.kernels.native.base import target
 from torchcorn.kernels.threads import count_parts, run_parts
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and mprotect")
@@ -118,7 +118,7 @@ def test_compiles_once_from_a_read_only_install_and_again_when_a_helper_changes(
 
     assert "Compiling" in first_use()
     assert first_use() == "16.0\n"
-    with (native / "simd.py").open("a") as file:
+    with (native / "base/simd.py").open("a") as file:
         file.write("# changed\n")
     assert "Compiling" in first_use()
 
@@ -150,7 +150,7 @@ print(len([*path.parent.iterdir()]))
 @posix_only
 def test_a_damaged_cache_is_mended_and_a_full_one_is_done_without(tmp_path):
     words = [line.split()[0] for line in python("-c", CACHE_MISHAPS, NUMBA_CACHE_DIR=str(tmp_path)).splitlines()]
-    compiled = ["INFO:torchcorn.kernels.native.jit:Compiling", "16.0"]
+    compiled = ["INFO:torchcorn.kernels.native.base.jit:Compiling", "16.0"]
     assert words == [*compiled * 4, "16.0", *compiled, "0"]
 
 

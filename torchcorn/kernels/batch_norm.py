@@ -73,11 +73,12 @@ def recall(channels: int, per_channel: PerChannel, epsilon: float) -> Statistics
 def _terms(
     batch: Any, images: Tensor | None, sums: Tensor | None, per_channel: PerChannel, momentum: float, epsilon: float
 ) -> Tensor:
-    from torchcorn.kernels.native import finishing, normalisation, simd
+    from torchcorn.kernels.native import finishing, normalisation
+    from torchcorn.kernels.native.base.simd import LANES
 
     terms = memory.empty(finishing.VARIANCE + 1, batch.channels)
     operands = images, sums, *per_channel[:2], momentum, epsilon, *per_channel[2:], terms
-    normalisation.make_terms(1, batch.padded // simd.LANES, batch, *operands)
+    normalisation.make_terms(1, batch.padded // LANES, batch, *operands)
     return terms
 
 

@@ -96,7 +96,7 @@ def convolve_tiles(
     tail: Tail = NO_TAIL,
 ) -> Tensor:
     """By Winograd's algorithm. The tail comes after ReLU and pooling, and needs filters in whole vectors."""
-    from torchcorn.kernels.native.simd import LANES
+    from torchcorn.kernels.native.base.simd import LANES
 
     filters = weight.shape[0]
     weight, bias = pad_axis(weight, 0, LANES), None if bias is None else pad_axis(bias, 0, LANES).contiguous()
@@ -176,7 +176,7 @@ class _ConvBlock(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        from torchcorn.kernels.native.simd import LANES
+        from torchcorn.kernels.native.base.simd import LANES
         from torchcorn.kernels.native.tiles import few_channels, winograd
         from torchcorn.kernels.native.tiles.epilogue import Epilogue
 

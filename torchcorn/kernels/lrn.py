@@ -26,7 +26,7 @@ def local_response_norm(images: torch.Tensor, radius: int, bias: float, alpha: f
     if not (kernels_apply(images) and images.ndim == 4 and beta == _BETA and bias > 0 and radius >= 0):
         return stock_lrn(images, radius, bias, alpha, beta)
 
-    from torchcorn.kernels.native.simd import LANES
+    from torchcorn.kernels.native.base.simd import LANES
 
     output = _Normalise.apply(channels_last(pad_axis(images, 1, LANES)), radius, bias, alpha)
     return first_channels(output, images.shape[1])

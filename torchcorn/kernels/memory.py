@@ -25,7 +25,7 @@ def empty(*shape: int, dtype: type = np.float32) -> torch.Tensor:
     size = math.prod(shape) * _DTYPES[dtype].itemsize
     if size < _SMALLEST:
         return torch.empty(shape, dtype=_DTYPES[dtype], device="cpu")
-    return torch.from_numpy(np.ndarray(shape, dtype, _arena.lend(size)))
+    return torch.from_numpy(np.ndarray(shape, dtype, _allocate(size)))
 
 
 def empty_images(images: int, channels: int, height: int, width: int, dtype: type = np.float32) -> torch.Tensor:
@@ -34,8 +34,7 @@ def empty_images(images: int, channels: int, height: int, width: int, dtype: typ
     if size < _SMALLEST:
         shape = images, channels, height, width
         return torch.empty(shape, dtype=_DTYPES[dtype], device="cpu", memory_format=torch.channels_last)
-    pixels = np.ndarray((images, height, width, channels), dtype, _arena.lend(size))
-    return torch.from_numpy(pixels.transpose(0, 3, 1, 2))
+    return torch.from_numpy(np.ndarray((images, height, width, channels), dtype, _allocate(size)).transpose(0, 3, 1, 2))
 
 
 def total(sums: torch.Tensor) -> torch.Tensor:
@@ -62,6 +61,11 @@ def _part_with(owner: int) -> None:
     elif (arena := _arena).lock.acquire(blocking=False):  # The garbage collector may have interrupted its holder.
         arena.drop_unused()
         arena.lock.release()
+
+
+def _allocate(size: int) -> np.ndarray:
+    """The tests replace this, to put guard pages around each tensor."""
+    return _arena.lend(size)
 
 
 class _Arena:

@@ -38,7 +38,7 @@ def window_maxima(images: torch.Tensor, window: Window) -> torch.Tensor:
     ):
         return window.maxima(images)
 
-    from torchcorn.kernels.native.simd import LANES
+    from torchcorn.kernels.native.base.simd import LANES
 
     output = _MaxPool.apply(channels_last(pad_axis(images, 1, LANES)), window, needs_gradients(images))
     return first_channels(output, images.shape[1])

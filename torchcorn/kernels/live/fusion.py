@@ -54,7 +54,7 @@ def _run_first(images: Tensor, operations: Operations) -> tuple[Tensor, Operatio
 
 
 def _run_convolution(images: Tensor, conv: Convolve, rest: Operations) -> tuple[Tensor, Operations]:
-    from torchcorn.kernels.native.simd import LANES
+    from torchcorn.kernels.native.base.simd import LANES
 
     (weight, bias), relu, pool, tail = conv.tensors, False, None, NO_TAIL
     if conv.by_tiles:

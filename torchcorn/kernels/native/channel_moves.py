@@ -1,7 +1,7 @@
 """Passes over [pixel][channel] that do little but move memory: gates, sums, concatenation and changes of layout."""
 
-from torchcorn.kernels.native.jit import Kernel
-from torchcorn.kernels.native.simd import (
+from torchcorn.kernels.native.base.jit import Kernel
+from torchcorn.kernels.native.base.simd import (
     LANES,
     Floats,
     Integers,
@@ -12,7 +12,7 @@ from torchcorn.kernels.native.simd import (
     splat,
     store_some,
 )
-from torchcorn.kernels.native.spans import AHEAD, RUN, ahead_of, fill, transpose
+from torchcorn.kernels.native.base.spans import AHEAD, RUN, ahead_of, fill, transpose
 
 
 @Kernel

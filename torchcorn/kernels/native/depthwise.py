@@ -10,9 +10,8 @@ from typing import NamedTuple
 import torch
 
 from torchcorn.kernels import memory
-from torchcorn.kernels.native.finishing import Finish, finish_pixels, has_work
-from torchcorn.kernels.native.jit import Kernel, helper, inlined
-from torchcorn.kernels.native.simd import (
+from torchcorn.kernels.native.base.jit import Kernel, helper, inlined
+from torchcorn.kernels.native.base.simd import (
     LANES,
     Floats,
     Vector,
@@ -24,8 +23,9 @@ from torchcorn.kernels.native.simd import (
     store,
     store_some,
 )
+from torchcorn.kernels.native.base.spans import ahead_of, copy, fill, odd_lines, transpose
+from torchcorn.kernels.native.finishing import Finish, finish_pixels, has_work
 from torchcorn.kernels.native.sliding import ConvShape, window_at
-from torchcorn.kernels.native.spans import ahead_of, copy, fill, odd_lines, transpose
 from torchcorn.kernels.threads import count_parts
 
 _GROUP = 512  # pixels in one running sum, about; a longer one would lose digits

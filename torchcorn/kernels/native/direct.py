@@ -12,12 +12,12 @@ import torch
 
 from torchcorn.kernels import memory
 from torchcorn.kernels.dispatch import channels_first, channels_last
+from torchcorn.kernels.native.base.jit import Kernel, helper
+from torchcorn.kernels.native.base.matmul import ROWS, Matrix, multiply
+from torchcorn.kernels.native.base.simd import LANES, STRIP, Floats, is_given, load_some, prefetch, store_some
+from torchcorn.kernels.native.base.spans import AHEAD, copy, fill, odd_lines, transpose
 from torchcorn.kernels.native.finishing import Finish, finish_pixels, has_work
-from torchcorn.kernels.native.jit import Kernel, helper
-from torchcorn.kernels.native.matmul import ROWS, Matrix, multiply
-from torchcorn.kernels.native.simd import LANES, STRIP, Floats, is_given, load_some, prefetch, store_some
 from torchcorn.kernels.native.sliding import ConvShape, window_at
-from torchcorn.kernels.native.spans import AHEAD, copy, fill, odd_lines, transpose
 from torchcorn.kernels.threads import count_parts
 
 _CHUNK_FLOATS = 1 << 16  # of windows and outputs, which stay in the second cache

@@ -6,8 +6,8 @@ y = activation((x + bias - mean) scale + shift + residual)
 from typing import NamedTuple
 
 from torchcorn.kernels.activation_kinds import Activation
-from torchcorn.kernels.native.jit import helper, inlined
-from torchcorn.kernels.native.simd import (
+from torchcorn.kernels.native.base.jit import helper, inlined
+from torchcorn.kernels.native.base.simd import (
     LANES,
     Floats,
     Vector,
@@ -22,7 +22,7 @@ from torchcorn.kernels.native.simd import (
     store_some,
     where,
 )
-from torchcorn.kernels.native.spans import RUN, ahead_of
+from torchcorn.kernels.native.base.spans import RUN, ahead_of
 
 MEAN, SCALE, SHIFT, PRECISION, VARIANCE = range(5)  # rows of `terms`, each as long as a pixel
 _RELU, _RELU6 = int(Activation.RELU), int(Activation.RELU6)

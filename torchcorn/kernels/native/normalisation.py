@@ -10,19 +10,8 @@ Sums are kept for each GROUP of pixels and added up afterwards, so the number of
 
 from typing import NamedTuple
 
-from torchcorn.kernels.native.finishing import (
-    MEAN,
-    PRECISION,
-    SCALE,
-    SHIFT,
-    VARIANCE,
-    Finish,
-    finish_pixels,
-    load_terms,
-    pass_gradient,
-)
-from torchcorn.kernels.native.jit import Kernel, inlined
-from torchcorn.kernels.native.simd import (
+from torchcorn.kernels.native.base.jit import Kernel, inlined
+from torchcorn.kernels.native.base.simd import (
     LANES,
     Floats,
     Vector,
@@ -37,7 +26,18 @@ from torchcorn.kernels.native.simd import (
     store,
     store_some,
 )
-from torchcorn.kernels.native.spans import RUN, ahead_of, fill
+from torchcorn.kernels.native.base.spans import RUN, ahead_of, fill
+from torchcorn.kernels.native.finishing import (
+    MEAN,
+    PRECISION,
+    SCALE,
+    SHIFT,
+    VARIANCE,
+    Finish,
+    finish_pixels,
+    load_terms,
+    pass_gradient,
+)
 
 GROUP = 128
 

@@ -5,8 +5,8 @@ Channels are a multiple of LANES.
 
 import numpy as np
 
-from torchcorn.kernels.native.jit import Kernel
-from torchcorn.kernels.native.simd import (
+from torchcorn.kernels.native.base.jit import Kernel
+from torchcorn.kernels.native.base.simd import (
     LANES,
     Bytes,
     Floats,
@@ -20,8 +20,8 @@ from torchcorn.kernels.native.simd import (
     store_bytes,
     where,
 )
+from torchcorn.kernels.native.base.spans import AHEAD, fill
 from torchcorn.kernels.native.sliding import ConvShape, window_at
-from torchcorn.kernels.native.spans import AHEAD, fill
 
 
 @Kernel

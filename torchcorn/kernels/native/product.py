@@ -3,10 +3,10 @@
 import torch
 
 from torchcorn.kernels import memory
-from torchcorn.kernels.native.jit import Kernel
-from torchcorn.kernels.native.matmul import ROWS, Matrix, multiply
-from torchcorn.kernels.native.simd import LANES, STRIP, Floats, load, store
-from torchcorn.kernels.native.spans import odd_lines
+from torchcorn.kernels.native.base.jit import Kernel
+from torchcorn.kernels.native.base.matmul import ROWS, Matrix, multiply
+from torchcorn.kernels.native.base.simd import LANES, STRIP, Floats, load, store
+from torchcorn.kernels.native.base.spans import odd_lines
 from torchcorn.kernels.threads import count_parts
 
 _PANEL = 512  # columns

@@ -9,9 +9,9 @@ The terms of W are laid out a group of pixels at a time, with `radius` zeros aro
 
 from typing import NamedTuple
 
-from torchcorn.kernels.native.jit import Kernel, helper
-from torchcorn.kernels.native.simd import LANES, Floats, Vector, load, splat, sqrt, store
-from torchcorn.kernels.native.spans import fill, odd_lines
+from torchcorn.kernels.native.base.jit import Kernel, helper
+from torchcorn.kernels.native.base.simd import LANES, Floats, Vector, load, splat, sqrt, store
+from torchcorn.kernels.native.base.spans import fill, odd_lines
 
 _GROUP = 8  # pixels; reading a window straight after writing it would stall on the stores
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from torchcorn.kernels.native.jit import inlined
+from torchcorn.kernels.native.base.jit import inlined
 
 
 class ConvShape(NamedTuple):

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchcorn.kernels.native.finishing import Finish, finish_pixels, has_work
-from torchcorn.kernels.native.jit import helper
-from torchcorn.kernels.native.simd import (
+from torchcorn.kernels.native.base.jit import helper
+from torchcorn.kernels.native.base.simd import (
     LANES,
     Bytes,
     Floats,
@@ -27,8 +26,9 @@ from torchcorn.kernels.native.simd import (
     store_bytes,
     where,
 )
+from torchcorn.kernels.native.base.spans import fill
+from torchcorn.kernels.native.finishing import Finish, finish_pixels, has_work
 from torchcorn.kernels.native.sliding import ConvShape
-from torchcorn.kernels.native.spans import fill
 
 NO_WINNER = 4
 

@@ -15,12 +15,12 @@ from typing import NamedTuple
 import torch
 
 from torchcorn.kernels import memory
+from torchcorn.kernels.native.base.jit import Kernel, helper
+from torchcorn.kernels.native.base.matmul import Matrix, multiply
+from torchcorn.kernels.native.base.simd import LANES, STRIP, Floats
+from torchcorn.kernels.native.base.spans import copy, fill, odd_lines
 from torchcorn.kernels.native.finishing import Finish
-from torchcorn.kernels.native.jit import Kernel, helper
-from torchcorn.kernels.native.matmul import Matrix, multiply
-from torchcorn.kernels.native.simd import LANES, STRIP, Floats
 from torchcorn.kernels.native.sliding import ConvShape
-from torchcorn.kernels.native.spans import copy, fill, odd_lines
 from torchcorn.kernels.native.tiles.epilogue import Block, Epilogue, finish_block, spread_gradient
 from torchcorn.kernels.native.tiles.filter_points import drop_noise
 from torchcorn.kernels.native.tiles.transforms import (

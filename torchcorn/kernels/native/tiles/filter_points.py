@@ -9,9 +9,20 @@ filters, or for the gradients the other way round.
 
 from typing import NamedTuple
 
-from torchcorn.kernels.native.jit import Kernel, helper
-from torchcorn.kernels.native.simd import LANES, STRIP, Floats, at_least, load, magnitude, prefetch, splat, store, where
-from torchcorn.kernels.native.spans import transpose
+from torchcorn.kernels.native.base.jit import Kernel, helper
+from torchcorn.kernels.native.base.simd import (
+    LANES,
+    STRIP,
+    Floats,
+    at_least,
+    load,
+    magnitude,
+    prefetch,
+    splat,
+    store,
+    where,
+)
+from torchcorn.kernels.native.base.spans import transpose
 from torchcorn.kernels.native.tiles.transforms import filter_from_points, filter_to_points
 from torchcorn.kernels.winograd_matrices import SIZES
 

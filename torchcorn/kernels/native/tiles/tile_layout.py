@@ -9,10 +9,10 @@ the groups.
 import functools
 from typing import NamedTuple
 
-from torchcorn.kernels.native.matmul import ROWS
-from torchcorn.kernels.native.simd import STRIP
+from torchcorn.kernels.native.base.matmul import ROWS
+from torchcorn.kernels.native.base.simd import STRIP
+from torchcorn.kernels.native.base.spans import odd_lines
 from torchcorn.kernels.native.sliding import ConvShape
-from torchcorn.kernels.native.spans import odd_lines
 from torchcorn.kernels.native.tiles.filter_points import TAPS_SIZE
 from torchcorn.kernels.winograd_matrices import TILE
 

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from torchcorn.kernels.native.simd import (
+from torchcorn.kernels.native.base.simd import (
     FLOAT_LANES,
     Floats,
     Table,

@@ -10,12 +10,12 @@
 import torch
 
 from torchcorn.kernels import memory
+from torchcorn.kernels.native.base.jit import Kernel, helper, inlined
+from torchcorn.kernels.native.base.matmul import Matrix, multiply
+from torchcorn.kernels.native.base.simd import LANES, STRIP, Floats, Table, is_given, new_table, prefetch, splat, store
+from torchcorn.kernels.native.base.spans import ahead_of, fill
 from torchcorn.kernels.native.finishing import Finish
-from torchcorn.kernels.native.jit import Kernel, helper, inlined
-from torchcorn.kernels.native.matmul import Matrix, multiply
-from torchcorn.kernels.native.simd import LANES, STRIP, Floats, Table, is_given, new_table, prefetch, splat, store
 from torchcorn.kernels.native.sliding import ConvShape
-from torchcorn.kernels.native.spans import ahead_of, fill
 from torchcorn.kernels.native.tiles.epilogue import Block, Epilogue, finish_block, spread_gradient
 from torchcorn.kernels.native.tiles.filter_points import (
     Points,

@@ -12,8 +12,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from torchcorn.kernels.native.jit import helper
-from torchcorn.kernels.native.simd import (
+from torchcorn.kernels.native.base.jit import helper
+from torchcorn.kernels.native.base.simd import (
     FLOAT_LANES,
     LANES,
     STRIP,
@@ -29,7 +29,7 @@ from torchcorn.kernels.native.simd import (
     emit_store_some,
     instruction,
 )
-from torchcorn.kernels.native.spans import LINE
+from torchcorn.kernels.native.base.spans import LINE
 
 ROWS = 6
 

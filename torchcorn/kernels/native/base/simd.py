@@ -16,7 +16,7 @@ from numba.core import cgutils
 from numba.core.typing.templates import ConcreteTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
-from torchcorn.kernels.native.target import BLOCKING
+from torchcorn.kernels.native.base.target import BLOCKING
 
 LANES, STRIP = BLOCKING
 

@@ -24,7 +24,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from torchcorn.atomic import atomic_path
-from torchcorn.kernels.native.target import BLOCKING
+from torchcorn.kernels.native.base.target import BLOCKING
 from torchcorn.kernels.threads import run_parts
 
 logger = logging.getLogger(__name__)
@@ -143,7 +143,7 @@ def _checksum(payload: bytes) -> bytes:
 
 @functools.cache
 def _source_digest() -> bytes:
-    native = Path(__file__).parent
+    native = Path(__file__).parents[1]
     sources = [
         *sorted(native.rglob("*.py")),
         native.parent / "activation_kinds.py",

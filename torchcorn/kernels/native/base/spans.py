@@ -3,8 +3,8 @@
 from llvmlite import ir
 from numba import types
 
-from torchcorn.kernels.native.jit import helper
-from torchcorn.kernels.native.simd import (
+from torchcorn.kernels.native.base.jit import helper
+from torchcorn.kernels.native.base.simd import (
     LANES,
     Floats,
     emit_load_some,
