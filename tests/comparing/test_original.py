@@ -12,6 +12,7 @@ from tests.tf_files.forms import edit_config, forms_fixture, layer_named  # noqa
 from torchcorn.comparing.child import tensorflow_child
 from torchcorn.comparing.original import compare_run
 from torchcorn.errors import InputError
+from torchcorn.model.predictor import Predictor
 from torchcorn.runs.checkpoint import write_checkpoint
 from torchcorn.runs.folder import Run, open_checkpoint
 from torchcorn.tf_files.messages import message_class
@@ -143,3 +144,11 @@ def test_a_wrong_pixel_range_fails_though_the_layers_agree(forms, tmp_path):
     assert torchcorn.compare(tmp_path / "right" / "run", data)["passed"]
     result = torchcorn.compare(imported(forms / "frozen.pb", tmp_path, (0, 1)), data)
     assert not result["passed"] and result["first_mismatch"] is None and result["better_range"]["range"] == [0, 255]
+
+
+def test_outputs_that_differ_fail_though_every_layer_agrees(forms, photos, tmp_path, monkeypatch):
+    """What `predict` serves is more than the layers."""
+    run, forward = imported(forms / "frozen.pb", tmp_path), Predictor.forward
+    monkeypatch.setattr(Predictor, "forward", lambda self, images: 1.01 * forward(self, images))
+    result = torchcorn.compare(run, photos)
+    assert not result["passed"] and result["first_mismatch"] is None

@@ -17,7 +17,7 @@ import torchcorn
 from tests.exporting.serving import FORMATS, assert_near, noise, served
 from tests.helpers import TINY, make_photos
 from tests.networks import NETWORKS, write_recipe
-from torchcorn.exporting import checking, formats, onnx_model, program, publish, torchscript
+from torchcorn.exporting import checking, description, onnx_model, program, publish, torchscript
 from torchcorn.model.resizing import FitImages
 from torchcorn.recipe.files import bundled_recipes
 
@@ -210,7 +210,7 @@ def test_damaged_and_newer_exports_are_refused(exported, tmp_path, monkeypatch, 
     for name in ("flipped", "cut"):
         with pytest.raises(torchcorn.InputError, match="damaged"):
             torchcorn.load(tmp_path / name)
-    monkeypatch.setattr("torchcorn.exporting.loading.EXPORT_VERSION", formats.EXPORT_VERSION - 1)
+    monkeypatch.setattr("torchcorn.exporting.loading.EXPORT_VERSION", description.EXPORT_VERSION - 1)
     with pytest.raises(torchcorn.InputError, match="Upgrade"):
         torchcorn.load(exported(format))
 

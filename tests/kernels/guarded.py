@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import sys
+from unittest import mock
 
 import numpy as np
 import torch
@@ -30,7 +31,7 @@ if __name__ == "__main__":
         target.BLOCKING = getattr(target, sys.argv[1])
     memory._SMALLEST = 1
     for seed in range(24):
-        memory._allocate = lambda size, at_end=seed % 3 > 0: guarded(size, at_end)
+        mock.patch.object(memory, "_allocate", lambda size, at_end=seed % 3 > 0: guarded(size, at_end)).start()
         torch.set_num_threads(1 + (seed % 4 == 0))
         for name in CHECKS:
             if name != "wide" or seed < 5:
