@@ -28,7 +28,7 @@ EACH = [
     "export run model.pt",
     "predict model.pt photos",
     "report run",
-    "train corn-moisture --data samples --run values --set train.steps=20",
+    "train corn-moisture --data samples --run values --set train.steps=20 --set data.size=128",
     "predict values samples --by-sample --out answers.xlsx",
     "import-tf ../MobileNet.keras --run imported --pixel-range 0 1",
     "compare imported --data records",
