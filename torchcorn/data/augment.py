@@ -13,11 +13,13 @@ def augment(pixels: Tensor, settings: Augment, size: tuple[int, ...], draws: np.
     """Crop NCHW pixels to `size` and distort them.
 
     `draws` holds DRAWS_PER_IMAGE uniform numbers for each image. A gain needs one more, and then one for each channel.
+    A zoom takes one at the end.
     """
     crop_y, crop_x, shift_y, shift_x, flip_y, flip_x, transpose, brightness, contrast = draws.T[:DRAWS_PER_IMAGE]
     height, width = pixels.shape[2:]
-    rows = _source_lines(height, size[0], settings, crop_y, shift_y, settings.flip_up_down & (flip_y < 0.5))
-    columns = _source_lines(width, size[1], settings, crop_x, shift_x, settings.flip_left_right & (flip_x < 0.5))
+    spans = source_spans(settings, draws)
+    rows = _source_lines(height, size[0], settings, crop_y, shift_y, spans, settings.flip_up_down & (flip_y < 0.5))
+    columns = _source_lines(width, size[1], settings, crop_x, shift_x, spans, settings.flip_left_right & (flip_x < 0.5))
     rows = (rows + np.arange(len(pixels))[:, None] * height) * width
     if settings.transpose and size[0] == size[1]:
         swapped = transpose[:, None] < 0.5
@@ -25,7 +27,8 @@ def augment(pixels: Tensor, settings: Augment, size: tuple[int, ...], draws: np.
     pixels = _pick_pixels(pixels, rows, columns)
     if settings.gain or settings.channel_gain:
         # A sensor saturates at white.
-        pixels = pixels.to(dtype).mul_(_per_image(gain_factors(settings, draws), pixels, dtype)).clamp_(max=255)
+        factors = gain_factors(settings, draws[:, DRAWS_PER_IMAGE:][:, : 1 + pixels.shape[1]])
+        pixels = pixels.to(dtype).mul_(_per_image(factors, pixels, dtype)).clamp_(max=255)
     if settings.brightness:
         pixels = pixels.to(dtype) + _per_image((2 * brightness - 1) * settings.brightness, pixels, dtype)
     if settings.contrast:
@@ -36,8 +39,13 @@ def augment(pixels: Tensor, settings: Augment, size: tuple[int, ...], draws: np.
 
 def gain_factors(settings: Augment, draws: np.ndarray) -> np.ndarray:
     """What each channel of each image is multiplied by."""
-    signed = 2 * draws[:, DRAWS_PER_IMAGE:] - 1
+    signed = 2 * draws - 1
     return (1 + settings.gain * signed[:, :1]) * (1 + settings.channel_gain * signed[:, 1:])
+
+
+def source_spans(settings: Augment, draws: np.ndarray) -> np.ndarray:
+    """How many source pixels an output pixel spans. Half stay as they are, so that size can still carry the answer."""
+    return np.where(draws[:, -1:] < 0.5, 1, (1 + settings.zoom) ** (4 * draws[:, -1:] - 3))
 
 
 def adjust_contrast(pixels: Tensor, factors: Tensor) -> Tensor:
@@ -47,12 +55,19 @@ def adjust_contrast(pixels: Tensor, factors: Tensor) -> Tensor:
 
 
 def _source_lines(
-    full: int, cropped: int, settings: Augment, crop: np.ndarray, shift: np.ndarray, flipped: np.ndarray
+    full: int,
+    cropped: int,
+    settings: Augment,
+    crop: np.ndarray,
+    shift: np.ndarray,
+    spans: np.ndarray,
+    flipped: np.ndarray,
 ) -> np.ndarray:
-    """For each image, the source row (or column) of each output one. Shifts mirror at the edge."""
+    """For each image, the source row (or column) nearest to each output one, mirrored at the edge."""
     start = np.floor(crop * (full - cropped + 1)) if settings.random_crop else (full - cropped) // 2
     start = start + np.floor(shift * (2 * settings.shift + 1)) - settings.shift
-    lines = (start.astype(np.int64)[:, None] + np.arange(cropped)) % (2 * full)
+    from_centre = np.arange(cropped) + 0.5 - cropped / 2
+    lines = np.floor(start[:, None] + cropped / 2 + spans * from_centre).astype(np.int64) % (2 * full)
     lines = np.minimum(lines, 2 * full - 1 - lines)
     return np.where(flipped[:, None], lines[:, ::-1], lines)
 

@@ -76,11 +76,15 @@ class Batches:
 
     def draws(self, step: int) -> np.ndarray:
         """The uniform numbers that `augment` takes, for the global batch."""
-        seed, batch_size = self.recipe.train.seed, self.recipe.train.batch_size
-        draws = generator(seed, Stream.AUGMENT, step).random((batch_size, DRAWS_PER_IMAGE))
-        if self.recipe.augment.gain or self.recipe.augment.channel_gain:
-            return np.hstack([draws, generator(seed, Stream.GAIN, step).random((batch_size, 1 + self.size[2]))])
-        return draws
+        settings, train = self.recipe.augment, self.recipe.train
+        counts = {
+            Stream.AUGMENT: DRAWS_PER_IMAGE,
+            Stream.GAIN: 1 + self.size[2] if settings.gain or settings.channel_gain else 0,
+            Stream.ZOOM: 1 if settings.zoom else 0,
+        }
+        return np.hstack(
+            [generator(train.seed, stream, step).random((train.batch_size, n)) for stream, n in counts.items() if n]
+        )
 
     def between(self, start: int, stop: int) -> Iterator[Batch]:
         """The batches in order. For an accelerator, a thread reads the next while the device works on this one."""

@@ -19,6 +19,7 @@ class Stream(IntEnum):
     MODULE = 3
     GAIN = 4
     TRANSFORM = 5
+    ZOOM = 6
 
 
 def generator(seed: int, stream: Stream, index: int) -> np.random.Generator:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchcorn.errors import InputError
 from torchcorn.model.forms import torch_form
 from torchcorn.model.pixels import centre_crop, to_range
+from torchcorn.model.turns import tie, tied_axes, turn_positions
 from torchcorn.recipe.layer_rules import Weighted, pair
 from torchcorn.recipe.layers import Backbone
 from torchcorn.recipe.settings import Recipe
@@ -15,7 +16,7 @@ from torchcorn.recipe.shapes import Placed, place_layers
 
 # Attributes of a Network, and of its forms in TorchScript, fx and source, beyond those of its class.
 _OWN_NAMES = {
-    *("plan", "sources", "last_reader", "crop", "black", "white", "standardised", "weight_like", "training"),
+    *("plan", "tied", "sources", "last_reader", "crop", "black", "white", "standardised", "weight_like", "training"),
     *("code", "graph", "meta", "save", "original_name", "classes", "fit_images"),
     *("range", "int", "bool", "str", "torch", "ops", "annotate", "getattr", "Tensor"),  # In saved TorchScript.
 }
@@ -52,6 +53,11 @@ class Network(nn.ModuleDict):
             if placed.name in _OWN_NAMES or hasattr(Network, placed.name):
                 raise InputError(f"A layer cannot be named {placed.name}, as torch modules use that name themselves.")
             self[placed.name] = _make_layer(placed, fresh)
+        self.tied = tuple(tied_axes(recipe, self.plan))
+        if fresh:
+            for weight, positions in self.turn_ties():
+                if weight.ndim > 1:
+                    tie(weight.detach(), positions, scale=0.5)  # Which keeps the spread of independent draws.
 
     def forward(self, x: Tensor) -> Tensor:
         x = from_pixels(x, self.crop, self.black, self.white, self.standardised, self.weight_like)
@@ -68,6 +74,10 @@ class Network(nn.ModuleDict):
                         del held[source]
                 held[name] = x
         return x
+
+    def turn_ties(self) -> list[tuple[nn.Parameter, Tensor]]:
+        """Each parameter that `model.tie_turns` ties, with the positions that `tie` takes."""
+        return [(self.get_parameter(key), turn_positions(self.get_parameter(key), axes)) for key, axes in self.tied]
 
     def l2_weights(self) -> list[tuple[nn.Parameter, float]]:
         """Each weight that the recipe penalises, with its rate."""

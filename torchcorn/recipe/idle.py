@@ -46,6 +46,9 @@ def _idle_keys(recipe: Recipe) -> Iterator[tuple[str, str, str]]:
         yield "data.validation_first", "train.folds", "=0"
     if recipe.input.crop is None:
         yield "augment.random_crop", "input.crop", ""
+    for flip in ("transpose", "flip_left_right", "flip_up_down"):
+        if not getattr(recipe.augment, flip):
+            yield "model.tie_turns", f"augment.{flip}", ""
     if recipe.schedule.decay == 1:
         yield "schedule.decay_every", "schedule.decay", ""
     if not recipe.average.decay:

@@ -70,16 +70,23 @@ class Augment(_Section, frozen=True):
     flip_left_right: bool = False
     flip_up_down: bool = False
     transpose: bool = False
+    zoom: Fraction = 0.0  # Enlarge or shrink half of the images by a factor of up to 1 + zoom.
     gain: Fraction = 0.0  # Multiply each image by a factor up to this far from 1, as another exposure would.
     channel_gain: Fraction = 0.0  # And each channel by a factor of its own, as another white balance would.
     brightness: Amount = 0.0
     contrast: tuple[Amount, Amount] | None = None
+
+    @property
+    def turns(self) -> bool:
+        """Whether training shows square images in all four orientations."""
+        return self.transpose and self.flip_left_right and self.flip_up_down
 
 
 class Model(_Section, frozen=True):
     layers: Annotated[tuple[Layer, ...], Meta(max_length=10_000)] = ()  # Empty for the user's own module.
     freeze: tuple[str, ...] = ()
     task: Task = "classification"
+    tie_turns: bool = False  # Only where the augmentation says that orientation means nothing.
     tf_step: tuple[str, Literal["int32", "int64"]] | None = None  # The step's name and type in a TensorFlow checkpoint.
 
     @property

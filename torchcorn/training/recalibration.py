@@ -31,10 +31,12 @@ def recalibrate_average(state: TrainState, train: Samples, transform: Transform 
     if not norms:
         return
     samples = train.spread(_IMAGES)
+    # Gains and zooms move the statistics so much that one look at each of a few images would bias the answers.
+    looks = _IMAGES if recipe.augment.gain or recipe.augment.zoom else len(samples)
     batches = Batches(samples, state.info, device=state.device, transform=transform)
     try:
         with seeded(state):
-            for index, batch in enumerate(batches.between(0, math.ceil(len(samples) / recipe.train.batch_size))):
+            for index, batch in enumerate(batches.between(0, math.ceil(looks / recipe.train.batch_size))):
                 for norm in norms:
                     # Which makes the running value the mean over all batches.
                     norm.train().momentum = 1 / (index + 1)  # type: ignore[assignment]

@@ -30,6 +30,7 @@ class TrainState:
     joined: nn.Module  # The same network, which also sums its gradients over the ranks.
     dropout: MaskedDropout | None  # None for a user's module, whose dropout draws from torch's generator.
     penalties: dict[Tensor, float]  # L2 rates.
+    ties: list[tuple[Tensor, Tensor]]  # Of `model.tie_turns`.
     optimizer: torch.optim.Optimizer
     scheduler: LRScheduler
     average: MovingAverage | None
@@ -97,6 +98,7 @@ def restore_state(
         joined=team.join(network, device),
         dropout=dropout,
         penalties=penalties,
+        ties=getattr(network, "turn_ties", list)(),
         optimizer=optimizer,
         scheduler=make_scheduler(optimizer, recipe.schedule, checkpoint.step),
         average=average,

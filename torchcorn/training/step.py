@@ -11,6 +11,7 @@ from torch.nn import functional
 from torchcorn.data.batches import Batch
 from torchcorn.data.randomness import Stream, borrowed_generators, generator
 from torchcorn.model.pixels import normalise
+from torchcorn.model.turns import tie
 from torchcorn.model.user_module import require_shape
 from torchcorn.training.arithmetic import l2_penalty, set_adam_epsilon
 from torchcorn.training.optimizer import orthogonalise_gradients
@@ -61,6 +62,9 @@ def apply_gradients(state: TrainState) -> None:
     settings = state.info.recipe.optimizer
     if state.average:
         state.average.update(state.step)
+    for parameter, positions in state.ties:
+        if parameter.grad is not None:
+            tie(parameter.grad, positions)
     if settings.orthogonalise:
         orthogonalise_gradients(state.network.parameters())
     if settings.type in ("adam", "adamw"):

@@ -31,13 +31,18 @@ def test_input(spec: Spec, pixels: Any, dtype: Any) -> Any:
 
 def _distort(spec: Spec, image: Any, choice: dict[str, Any]) -> Any:
     settings, (height, width), is_exact = spec["augment"], spec["crop"], image.dtype == tf.float64
+    spare = math.ceil(settings["zoom"] * max(height, width) / 2)
+    reach = settings["shift"] + spare
     for axis in (0, 1):
         size = spec["shape"][axis]
-        for done in range(0, settings["shift"], size):  # One mirroring reaches only as far as the image does.
-            margin = min(size, settings["shift"] - done)
+        for done in range(0, reach, size):  # One mirroring reaches only as far as the image does.
+            margin = min(size, reach - done)
             image = tf.pad(image, [[margin] * 2 if each == axis else [0, 0] for each in range(3)], "SYMMETRIC")
     top, left = tf.cast(choice["top"], tf.int32), tf.cast(choice["left"], tf.int32)
-    image = tf.image.crop_to_bounding_box(image, top, left, height, width)
+    image = tf.image.crop_to_bounding_box(image, top, left, height + 2 * spare, width + 2 * spare)
+    if spare:
+        for axis, lines in enumerate((choice["rows"], choice["columns"])):
+            image = tf.gather(image, tf.cast(lines, tf.int32) + spare, axis=axis)
     changes = {"flip_left_right": tf.image.flip_left_right, "flip_up_down": tf.image.flip_up_down}
     if height == width:
         changes["transpose"] = tf.image.transpose_image
@@ -103,12 +108,15 @@ def make_update(
     rate = _learning_rate(spec, step, loss)
     optimizer = _optimizer(spec["optimizer"], rate)
     gradients = optimizer.compute_gradients(loss, trained)
-    if spec["optimizer"]["orthogonalise"]:
-        kinds = {layer["name"] + ".weight": layer["type"] for layer in spec["layers"]}
-        for index, (key, (whole, variable)) in enumerate(zip(spec["trained"], gradients)):  # noqa: B905
-            if kinds.get(key) in ("conv", "depthwise_conv"):
-                part = data_gradients[key]
-                gradients[index] = whole - part + _orthogonalised(part, kinds[key]), variable
+    kinds = {layer["name"] + ".weight": layer["type"] for layer in spec["layers"]}
+    for index, (key, (whole, variable)) in enumerate(zip(spec["trained"], gradients)):  # noqa: B905
+        changed = part = data_gradients[key]
+        if key in spec["tied"]:
+            changed = _tied(changed, spec["tied"][key])
+        if spec["optimizer"]["orthogonalise"] and kinds.get(key) in ("conv", "depthwise_conv"):
+            changed = _orthogonalised(changed, kinds[key])
+        if changed is not part:
+            gradients[index] = whole - part + changed, variable
     before = [loss, *(gradient for gradient, _ in gradients)]  # They read the weights, and would race with the update.
     if spec["optimizer"]["type"] == "adamw":
         shrinking = rate * like(loss, spec["optimizer"]["weight_decay"])
@@ -116,6 +124,21 @@ def make_update(
             before = [tf.assign_sub(variable, shrinking * variable) for variable in trained]
     with tf.control_dependencies(before):
         return optimizer, optimizer.apply_gradients(gradients, step)
+
+
+def _tied(gradient: Any, axes: list[str]) -> Any:
+    """The mean over four quarter turns, each of which also moves every channel on by one within its four."""
+    turns = [gradient]
+    for _ in range(3):
+        turned = turns[-1]
+        if len(gradient.shape) == 4:
+            turned = tf.reverse(tf.transpose(turned, [1, 0, 2, 3]), [0])
+        for axis in (len(gradient.shape) - (1 if name == "outputs" else 2) for name in axes):
+            count = int(gradient.shape[axis])
+            earlier = [at - at % 4 + (at - 1) % 4 if at < count - count % 4 else at for at in range(count)]
+            turned = tf.gather(turned, earlier, axis=axis)
+        turns.append(turned)
+    return tf.add_n(turns) / like(gradient, 4)
 
 
 def _orthogonalised(gradient: Any, kind: str) -> Any:

@@ -10,6 +10,7 @@ from torchcorn.comparing.child import Child
 from torchcorn.data.augment import DRAWS_PER_IMAGE
 from torchcorn.data.batches import Batch, Batches
 from torchcorn.data.samples import Samples
+from torchcorn.model.turns import tied_axes
 from torchcorn.model.variables import variables_of
 from torchcorn.recipe.layer_rules import kind, pair
 from torchcorn.recipe.layers import BatchNorm
@@ -46,6 +47,7 @@ def build_graph(tensorflow: Child, run: ShortRun, precision: str | None = None) 
         "layers": layers,
         "trained": run.trained,
         "averaged": [variable.key for variable in variables if variable.is_trained],
+        "tied": dict(tied_axes(recipe, plan)),
         "scored": scored_weights(recipe),
         "shape": card.shape,
         "crop": network_input(recipe, card.shape)[:2],
@@ -87,10 +89,13 @@ def as_message(batch: Batch) -> dict[str, Any]:
 
 
 def _choices(batches: Batches, step: int) -> dict[str, np.ndarray]:
-    """What the step's uniform draws stand for. `top` and `left` count from the image padded by `shift`."""
+    """What the step's uniform draws stand for. `top` and `left` count from the image padded by `shift`.
+
+    A zoom's `rows` and `columns` count from that corner. They are whole numbers, so that no rounding picks another pixel.
+    """
     if not batches.is_augmented:
         return {}
-    settings, (draws, gains) = batches.recipe.augment, np.hsplit(batches.draws(step), [DRAWS_PER_IMAGE])
+    settings, (draws, more) = batches.recipe.augment, np.hsplit(batches.draws(step), [DRAWS_PER_IMAGE])
     crops, shifts, (flip_y, flip_x, transpose, brightness, contrast) = draws[:, :2], draws[:, 2:4], draws.T[4:]
     spare = np.subtract(batches.stored_size[:2], batches.size[:2])
     corners = np.floor(crops * (spare + 1)) if settings.random_crop else spare // 2
@@ -105,7 +110,11 @@ def _choices(batches: Batches, step: int) -> dict[str, np.ndarray]:
         "brightness": settings.brightness * (2 * brightness - 1),
         "contrast": low + (high - low) * contrast,
     }
-    if gains.size:
-        choices["gain"] = 1 + settings.gain * (2 * gains[:, 0] - 1)
-        choices["channel_gain"] = 1 + settings.channel_gain * (2 * gains[:, 1:] - 1)
+    if settings.gain or settings.channel_gain:
+        choices["gain"] = 1 + settings.gain * (2 * more[:, 0] - 1)
+        choices["channel_gain"] = 1 + settings.channel_gain * (2 * more[:, 1 : 1 + batches.size[2]] - 1)
+    if settings.zoom:
+        spans = np.where(more[:, -1:] < 0.5, 1, (1 + settings.zoom) ** (4 * more[:, -1:] - 3))
+        for name, side in zip(("rows", "columns"), batches.size[:2], strict=True):
+            choices[name] = np.floor(side / 2 + spans * (np.arange(side) - (side - 1) / 2))
     return choices
