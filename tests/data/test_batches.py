@@ -73,3 +73,15 @@ def test_gain_scales_each_image_a_little_by_channel_and_saturates():
     tints = augment(pixels, Augment(gain=0.25, channel_gain=0.04), (1, 2), draws, torch.float64) / exposed
     assert 0.96 <= tints[..., 0].min() < 0.961 and 1.039 < tints[..., 0].max() <= 1.04
     assert tints[..., 0].std(1).mean() > 0.01
+
+
+def test_zoom_is_about_the_centre_and_leaves_half_of_the_images_alone():
+    image = torch.zeros(1, 200, 200, dtype=torch.uint8)
+    image[:, 60:140, 80:120] = 1
+    draws = np.random.default_rng(0).random((400, DRAWS_PER_IMAGE + 1))
+    zoomed = augment(image.expand(400, -1, -1, -1), Augment(zoom=0.25), (200, 200), draws, torch.float64)
+    heights, widths = zoomed.amax(3).sum((1, 2)), zoomed.amax(2).sum((1, 2))
+    assert (heights.min(), heights.max()) == (64, 100)
+    assert (heights - 2 * widths).abs().max() <= 2
+    assert torch.equal(zoomed, zoomed.flip(2, 3))
+    assert 170 < (zoomed == image).all(dim=(1, 2, 3)).sum() < 230

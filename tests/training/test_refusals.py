@@ -118,8 +118,8 @@ def test_a_run_stored_with_an_idle_key_resumes(colour_photos, tmp_path, monkeypa
     assert train(colour_photos, tmp_path, "optimizer.momentum=0.9", "train.steps=2")["step"] == 2
 
 
-def test_a_run_of_an_earlier_bundled_recipe_resumes(colour_photos, tmp_path, monkeypatch):
-    (earlier,) = files.earlier_forms("corn")
+@pytest.mark.parametrize("earlier", list(files.earlier_forms("corn")), ids=lambda path: path.parent.name)
+def test_a_run_of_an_earlier_bundled_recipe_resumes(colour_photos, tmp_path, monkeypatch, earlier):
     narrow = "model.layers.dense1.units=8"
     torchcorn.train(earlier, colour_photos, tmp_path / "run", [*TINY, narrow, "train.steps=1"])
     (today := tmp_path / "corn.toml").write_text('[model]\nlayers = [{type = "dense", name = "only"}]')
