@@ -9,7 +9,7 @@ import msgspec
 import pytest
 
 import torchcorn
-from tests.helpers import make_photos
+from tests.helpers import finish, make_photos, start
 from torchcorn.recipe.layers import KINDS
 from torchcorn.recipe.settings import Recipe
 
@@ -47,13 +47,40 @@ def test_python_examples(desk, colour_run, page):
     exec("\n".join(examples), {"__name__": "example"})
 
 
-def test_the_readmes_examples(cli, desk, golden):
-    shutil.copytree(golden, "old")
+def readme_commands(*words):
+    return "".join(block for block in blocks("README.md", "sh") if any(word in block for word in words))
+
+
+def test_the_readmes_job_for_a_lab(cli, desk):
     make_photos(Path("samples"), ("11.8", "13", "14.8"))
-    # tests/comparing runs `compare`, which takes a minute on this network.
-    run_commands(cli, re.sub(r"torchcorn (compare|demo).*", "", "\n".join(blocks("README.md", "sh"))))
+    run_commands(cli, readme_commands("runs/moisture", "runs/corn"))
+    assert Path("answers.xlsx").is_file()
+
+
+def test_the_readmes_way_off_tensorflow(cli, desk, golden):
+    shutil.copytree(golden, "old")
+    Path("records").mkdir()
+    shutil.copy(golden / "train.tfrecords", "records")
+    # Ten steps taught this model too little for its answers to settle the range. tests/comparing runs `compare`.
+    commands = readme_commands("import-tf").replace("--data records ", "--data records --pixel-range -0.5 0.5 ", 1)
+    run_commands(cli, re.sub("torchcorn compare.*", "", commands))
+    assert Path("model.safetensors").is_file()
+
+
+def test_the_readmes_job_for_a_shop(cli, desk):
     torchcorn.pack("photos", "records", size=16)
     exec("\n".join(blocks("README.md", "python")), {})
+    Path("nets.py").write_text(
+        "from torch import nn\nNet = lambda outputs, shape: nn.Sequential(nn.Flatten(), nn.LazyLinear(outputs))"
+    )
+    Path("shop.toml").write_text(
+        blocks("README.md", "toml")[0].replace("item/pixels", "img_raw").replace("item/category", "label")
+    )
+    launch = shlex.split(readme_commands("torchrun").splitlines()[0])
+    launcher, command = launch[1 : launch.index("-m")], launch[launch.index("--") :]
+    finish(start(*command, "--set", "train.steps=2", launcher=["-m", "torch.distributed.run", *launcher]))
+    run_commands(cli, readme_commands("torchrun"))
+    assert Path("model.pt").is_file()
 
 
 def test_the_command_pages_examples(cli, desk):
