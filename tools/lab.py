@@ -12,13 +12,13 @@ from pathlib import Path
 import click
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 import torchcorn
 
 SAMPLES, SHOTS = 40, 5
 DEFECTIVE_PERCENT = {"a1": 30, "a2": 25, "a3": 20, "a4": 15, "a5": 10}
-MOST_HUE_DEGREES = 10
+GENERATED = {"hue": 10, "size": 30}  # The most that colours are turned, in degrees, and that a heap is shrunk, in %.
 DARKER = 0.88
 RECIPES = {"corn-moisture": [], "pretrained": ["model.task=regression", "train.stratify=true"]}
 NO_FOLDS = ["train.folds=0", "data.test=0", "data.validation=0"]
@@ -41,8 +41,8 @@ def heap_of(photo):
 
 def true_value(heap, target):
     batch, count = heap.split("_")
-    if target == "hue":
-        return round(np.random.default_rng([int(batch[1:]), int(count)]).uniform(0, MOST_HUE_DEGREES), 1)
+    if target in GENERATED:
+        return round(np.random.default_rng([int(batch[1:]), int(count)]).uniform(0, GENERATED[target]), 1)
     return int(count) if target == "count" else DEFECTIVE_PERCENT.get(batch, 0)
 
 
@@ -52,12 +52,18 @@ def turn_hue(pixels, degrees):
     return grey + (pixels - grey) * np.cos(angle) + np.cross(np.full(3, 3**-0.5), pixels) * np.sin(angle)
 
 
+def shrunk(image, percent):
+    border = round(image.width * percent / (100 - percent) / 2)
+    return ImageOps.expand(image, border).resize(image.size, Image.Resampling.BICUBIC)
+
+
 def write_photos(heaps, target, folder, gain=1.0):
     for heap, shots in heaps.items():
         value = true_value(heap, target)
         (folder / str(value)).mkdir(parents=True, exist_ok=True)
         for shot in shots:
-            pixels = np.asarray(Image.open(shot).convert("RGB"), float)
+            image = Image.open(shot).convert("RGB")
+            pixels = np.asarray(shrunk(image, value) if target == "size" else image, float)
             pixels = gain * (turn_hue(pixels, value) if target == "hue" else pixels)
             image = Image.fromarray(pixels.round().clip(0, 255).astype(np.uint8))
             image.save(folder / str(value) / f"{shot.stem}.png", compress_level=1)
@@ -153,9 +159,9 @@ def measure_ridge(folders, truth):
 
 @click.command(help=__doc__)
 @click.argument("shared", type=click.Path(exists=True, path_type=Path))
-@click.option("--target", type=click.Choice(["count", "defective", "hue"]), default="count", show_default=True)
+@click.option("--target", type=click.Choice(["count", "defective", *GENERATED]), default="count", show_default=True)
 @click.option("--method", type=click.Choice([*RECIPES, "ridge"]), default="corn-moisture", show_default=True)
-@click.option("--draw", "draws", type=int, multiple=True, default=(301, 302, 303), show_default=True)
+@click.option("--draw", "draws", type=int, multiple=True, default=(401, 402, 403), show_default=True)
 @click.option("--new-shots", default=SHOTS, show_default=True, help="The most shots of each new sample.")
 @click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE")
 @click.option("--keep", type=click.Path(path_type=Path), help="A folder in which the photos and runs stay.")

@@ -91,7 +91,7 @@ def as_message(batch: Batch) -> dict[str, Any]:
 def _choices(batches: Batches, step: int) -> dict[str, np.ndarray]:
     """What the step's uniform draws stand for. `top` and `left` count from the image padded by `shift`.
 
-    A zoom's `rows` and `columns` count from that corner. They are whole numbers, so that no rounding picks another pixel.
+    A zoom's `rows` and `columns` count from that corner, in whole numbers so that no rounding picks another pixel.
     """
     if not batches.is_augmented:
         return {}
