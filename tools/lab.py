@@ -15,6 +15,7 @@ import torch
 from PIL import Image, ImageOps
 
 import torchcorn
+from torchcorn.runs.folder import open_checkpoint
 
 SAMPLES, SHOTS = 40, 5
 DEFECTIVE_PERCENT = {"a1": 30, "a2": 25, "a3": 20, "a4": 15, "a5": 10}
@@ -112,6 +113,7 @@ def measure_recipe(recipe, overrides, folders, truth, shared):
     return found | {
         "stated_mae": stated["mae"],
         "stated_interval": stated["mae_interval"],
+        "stretch": open_checkpoint(run).info.assessment.stretch,
         "covered": ((column(samples, "low") <= truth) & (truth <= column(samples, "high"))).mean(),
         "half_width": (column(samples, "high") - column(samples, "value")).mean(),
         "ensemble_mae": np.abs(by_heap(photos, np.mean(folds, 0)) - truth).mean(),
@@ -165,7 +167,7 @@ def measure_ridge(folders, truth):
 @click.option("--new-shots", default=SHOTS, show_default=True, help="The most shots of each new sample.")
 @click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE")
 @click.option("--keep", type=click.Path(path_type=Path), help="A folder in which the photos and runs stay.")
-@click.option("--no-folds", is_flag=True, help="Train only the final model, which is the same, and state no error.")
+@click.option("--no-folds", is_flag=True, help="Train only the final model, with no slope correction or stated error.")
 def main(shared, target, method, draws, new_shots, overrides, keep, no_folds):
     errors, overrides = [], [*overrides, *(NO_FOLDS if no_folds else [])]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:

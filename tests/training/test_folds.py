@@ -13,6 +13,9 @@ import torchcorn
 from tests.helpers import TINY, assert_same_run, sets
 from tests.training.modules import Residual
 from torchcorn.evaluation.scores import out_of_fold_verdicts
+from torchcorn.evaluation.slope import corrected
+from torchcorn.evaluation.verdicts import judge
+from torchcorn.exporting.tf1 import saver_tensors
 from torchcorn.runs.card import RunInfo
 from torchcorn.runs.checkpoint import Checkpoint
 from torchcorn.runs.folder import Run, open_checkpoint
@@ -52,7 +55,16 @@ def test_each_sample_is_scored_by_a_model_that_never_saw_it(cli, shots, tmp_path
         monkeypatch.setattr(f"torchcorn.training.{caller}.run_loop", spy)
     photos, (sheet, *keys) = shots
     labels = ["--labels", sheet.partition("=")[2]]
-    result = cli("train", "corn-moisture", "--data", photos, "--run", tmp_path, *labels, *sets([*SHORT, *keys]))
+    result = cli(
+        "train",
+        "corn-moisture",
+        "--data",
+        photos,
+        "--run",
+        tmp_path,
+        *labels,
+        *sets([*SHORT, *keys, "train.correct_slope=false"]),
+    )
     assert "of 10 samples, out of fold" in result.stdout
     *folds, final = trained_on
     assert len(final) == 10 and sorted(value for fold in folds for value in final - fold) == sorted(final)
@@ -62,6 +74,33 @@ def test_each_sample_is_scored_by_a_model_that_never_saw_it(cli, shots, tmp_path
         left_out = [row["value"] for row in rows if 10.5 + int(row["file"][-5]) not in fold]
         stored = verdicts["said"][~np.isin(verdicts["target"], list(fold))]
         np.testing.assert_allclose(sorted(stored), sorted(left_out), rtol=1e-4)
+
+
+@pytest.mark.parametrize("lean", [0.9, 0.5, 1.1])
+def test_answers_that_lean_inwards_are_stretched_wherever_the_model_is_served(shots, tmp_path, monkeypatch, lean):
+    monkeypatch.setattr(
+        "torchcorn.training.train.cross_validate", lambda stage, *_: 15 + lean * (stage.job.train.targets - 15)
+    )
+    train(shots, tmp_path / "plain", "train.correct_slope=false")
+    score, stretch = train(shots, tmp_path / "run")["test"], {0.9: 1 / 0.9, 0.5: 1.2, 1.1: 1}[lean]
+    assert score["mae"] == pytest.approx(2.5 * abs(1 - lean * stretch), abs=1e-9)
+    pixels = torch.randint(256, (4, 3, 16, 16), dtype=torch.uint8)
+    expected = 15 + stretch * (torchcorn.load(tmp_path / "plain")(pixels) - 15)
+    torch.testing.assert_close(torchcorn.load(tmp_path / "run")(pixels), expected)
+    if lean == 0.9:  # Each of these exports must match the run, or it is not written.
+        for name in ("model.pt", "model.py"):
+            torchcorn.export(tmp_path / "run", tmp_path / name)
+        plain, stretched = (saver_tensors(open_checkpoint(tmp_path / run)) for run in ("plain", "run"))
+        head = next(name for name, tensor in plain.items() if tensor.ndim == 2)
+        np.testing.assert_allclose(stretched[head], stretch * plain[head], rtol=1e-5)
+
+
+def test_no_sample_has_a_say_in_its_own_stretch(value_run):
+    true = np.arange(-5.0, 6)
+    said = np.where(true == 5, 4, true)
+    stretch, verdicts = corrected(judge(open_checkpoint(value_run[0]).info.card, said, true), 0)
+    assert stretch == pytest.approx(np.linalg.lstsq(said[:, None], true)[0][0]) and stretch > 1.03
+    assert verdicts["said"][-1] == 4 and verdicts["said"][0] < -5.1
 
 
 def test_folds_resume_wherever_they_stop(shots, tmp_path):

@@ -87,16 +87,16 @@ def _to_users_units(checkpoint: Checkpoint, variable: Variable, variables: list[
 
     Returns the variable's factor and shift, and the factor on its gradient once the loss is in the user's units.
     """
-    recipe, card = checkpoint.info.recipe, checkpoint.info.card
-    if (card.value_mean, card.value_std) == (0, 1):
+    recipe, mean, scale = checkpoint.info.recipe, checkpoint.info.card.value_mean, checkpoint.info.value_scale
+    if (mean, scale) == (0, 1):
         return 1.0, 0.0, 1.0
     last = recipe.model.layers[-1]
     if not isinstance(last, Weighted) or last.bias is False:
         raise InputError("To give values in your units, a TensorFlow 1 export needs a last layer with a bias.")
-    loss_scale = card.value_std ** (2 if recipe.loss.error == "squared" else 1)
+    loss_scale = scale ** (2 if recipe.loss.error == "squared" else 1)
     if variable not in variables[-2:]:
         return 1.0, 0.0, loss_scale
-    return card.value_std, card.value_mean if variable is variables[-1] else 0.0, loss_scale / card.value_std
+    return scale, mean if variable is variables[-1] else 0.0, loss_scale / scale
 
 
 def _prefix(out: Path, step: int) -> Path:

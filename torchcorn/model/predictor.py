@@ -29,7 +29,7 @@ class Predictor(nn.Module):
         self.card, self.classes = card, list(card.classes)
         self.crop, self.span, self.standardised = pair(settings.crop or 0), settings.range, settings.standardise
         self.is_regression, self.value_count = card.task == "regression", card.value_count
-        self.value_mean, self.value_std = card.value_mean, card.value_std
+        self.value_mean, self.value_std = card.value_mean, info.value_scale
         weight_type = getattr(torch, info.recipe.train.weight_type)
         self.register_buffer("weight_like", torch.zeros((), dtype=weight_type), persistent=False)  # Follows `to`.
 

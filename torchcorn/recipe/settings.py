@@ -143,6 +143,7 @@ class Train(_Section, frozen=True):
     start_from: str | None = None
     patience: Period | None = None  # In evaluations.
     folds: Annotated[int, Meta(ge=0, le=1000)] | None = None  # None leaves it to the data, and 0 turns it off.
+    correct_slope: bool = False  # Of a cross-validated regression.
 
     def __post_init__(self) -> None:
         if self.folds == 1:

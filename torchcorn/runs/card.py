@@ -79,6 +79,7 @@ class Assessment(Struct, frozen=True, kw_only=True):
     familiar: Familiar
     margins: Margins | None = None
     out_of_fold: bytes = b""  # Rows of `evaluation.verdicts.VERDICT`.
+    stretch: float = 1.0  # Of `train.correct_slope`.
 
 
 class RunInfo(Struct, frozen=True, kw_only=True):
@@ -88,6 +89,11 @@ class RunInfo(Struct, frozen=True, kw_only=True):
     versions: dict[str, str] = {}
     seen: tuple[Seen, ...] = ()  # By this run and, before that, by those that it started from.
     assessment: Assessment | None = None
+
+    @property
+    def value_scale(self) -> float:
+        """An answer is the card's `value_mean`, plus this times the network's output."""
+        return self.card.value_std * (self.assessment.stretch if self.assessment else 1)
 
     @property
     def plan(self) -> tuple[Placed, ...]:

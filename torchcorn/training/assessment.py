@@ -9,6 +9,7 @@ from torchcorn.evaluation.familiarity import learn_familiar
 from torchcorn.evaluation.intervals import margins_from
 from torchcorn.evaluation.outputs import model_outputs
 from torchcorn.evaluation.scores import brief, score_model
+from torchcorn.evaluation.slope import corrected
 from torchcorn.evaluation.verdicts import VERDICT, judge, model_verdicts, one_for_each_sample
 from torchcorn.model.user_module import evaluating
 from torchcorn.runs.card import Assessment, Margins, RunInfo
@@ -42,9 +43,13 @@ def assess(state: TrainState, job: Job, out_of_fold: np.ndarray | None) -> RunIn
     """
     info, is_regression = job.info, job.info.card.task == "regression"
     folded = errors = np.zeros(0, VERDICT)
+    stretch = 1.0
     if UNKNOWN not in info.seen:
         if out_of_fold is not None:
             folded = errors = _new_to_the_run(job, judge(info.card, out_of_fold, job.train.targets, job.train))
+            if is_regression and info.recipe.train.correct_slope and len(folded):
+                stretch, folded = corrected(folded, info.card.value_mean)
+                errors = folded
         elif is_regression and (held_out := job.test or job.validation):
             with evaluating(state.network), seeded(state):
                 errors = model_verdicts(state.predictor, _some_whole_samples(held_out), state.device)
@@ -52,6 +57,7 @@ def assess(state: TrainState, job: Job, out_of_fold: np.ndarray | None) -> RunIn
         familiar=learn_familiar(job.train, info.recipe.augment, is_regression),
         margins=_margins(errors) if is_regression and len(errors) else None,
         out_of_fold=folded.tobytes(),
+        stretch=stretch,
     )
     return replace(info, assessment=assessment)
 

@@ -138,7 +138,7 @@ def _carried_weights(
         for key in head:
             shift = {"weight": 0, "bias": old.value_mean - new.value_mean}.get(key.rpartition(".")[2])
             if shift is not None:
-                weights[key] = (weights[key] * old.value_std + shift) / new.value_std
+                weights[key] = (weights[key] * earlier.info.value_scale + shift) / new.value_std
     ending = "." if keeps_head else ", with a new last layer because the outputs differ."
     logger.info("Starting from the weights of %s at step %d%s", name, earlier.step, ending)
     return weights

@@ -132,11 +132,12 @@ def _introduce(job: Job) -> None:
 
 def _conclude(state: TrainState, stage: Stage, log: Log) -> dict[str, Any]:
     reached, job, team = state.step, stage.job, stage.team
+    state.info = team.from_leader(lambda: state.info)  # Only the leader has assessed the model.
     if state.course.served_step not in (None, reached):
         best = team.from_leader(lambda: open_checkpoint(stage.run.path))
         state = restore_state(best, stage.device, stage.module)
     test = scored_row(state, job.test, "test", team) if job.test else None
-    if test is None and (folded := team.from_leader(lambda: out_of_fold_scores(state.info))):
+    if test is None and (folded := out_of_fold_scores(state.info)):
         test = {"step": state.step, "split": "test", **brief(folded)}
     if test:
         log.add(test)

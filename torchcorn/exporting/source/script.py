@@ -22,7 +22,7 @@ from torchcorn.model.pixels import standardise
 from torchcorn.model.predictor import predictor_from
 from torchcorn.model.resizing import FitImages
 from torchcorn.recipe.layer_rules import Weighted
-from torchcorn.runs.card import ModelCard, RunInfo
+from torchcorn.runs.card import RunInfo
 from torchcorn.runs.checkpoint import Checkpoint
 
 _WIDTH = 120
@@ -97,7 +97,7 @@ def source_text(info: RunInfo, network: nn.Module) -> str:
     if info.recipe.input.standardise:
         helpers.add("standardise", standardise)
     helpers.add("FitImages", FitImages)
-    forward = [*_normalisation(info), *lines.statements, *_ending(card, lines.result)]
+    forward = [*_normalisation(info), *lines.statements, *_ending(info, lines.result)]
     constants = [*([] if is_regression else [_classes(card.classes)]), *helpers.constants.values()]
     body = {
         "children": "\n".join(children),
@@ -129,9 +129,10 @@ def _normalisation(info: RunInfo) -> list[str]:
     return [*lines, f"x = standardise(x, {height * width * channels})"] if settings.standardise else lines
 
 
-def _ending(card: ModelCard, result: str) -> list[str]:
+def _ending(info: RunInfo, result: str) -> list[str]:
+    card = info.card
     column = "[:, 0]" * (card.task == "regression" and card.value_count == 1)
-    units = f" * {literal(card.value_std)}" * (card.value_std != 1) + _plus(card.value_mean)
+    units = f" * {literal(info.value_scale)}" * (info.value_scale != 1) + _plus(card.value_mean)
     return [f"x = {result}", f"return x{column}{units}"] if column or units else [f"return {result}"]
 
 
