@@ -43,9 +43,9 @@ def test_each_command_gives_advice_that_it_accepts(cli, value_run, tmp_path):
         ["evaluate", value_run[0], "--data", photos],
         ["report", value_run[0], "--data", photos, "--out", tmp_path / "page.html"],
     ):
-        for wanted in ("label.column.N", "decimal.point", "skip.bad(=true)?"):
+        for wanted in ("label.column.HEADING", "decimal.point", "skip.bad(=true)?"):
             advice = re.search(rf"--(set data\.)?{wanted}", cli(*command, exit_code=2).output)[0]
-            command += shlex.split(advice.replace("N", "3"))
+            command += shlex.split(advice.replace("HEADING", "Feuchte"))
         cli(*command)
 
 
