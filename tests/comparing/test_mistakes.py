@@ -182,9 +182,10 @@ def test_flat_images_need_the_floor_under_the_deviation(tensorflow, prepare, mon
     assert hold_against(references, run).partings[0]["name"] == "input"
 
 
-def test_shared_draws_are_held_to_tensorflows_distributions(tensorflow, prepare, monkeypatch):
+@pytest.mark.parametrize("tied", ["false", "true"])
+def test_shared_draws_are_held_to_tensorflows_distributions(tensorflow, prepare, monkeypatch, tied):
     def verdicts():
-        return [check.passed for check in check_draws(tensorflow, prepare())]
+        return [check.passed for check in check_draws(tensorflow, prepare(f"model.tie_turns={tied}"))]
 
     assert verdicts() == [True, True]
     masks = batches.Batches._dropout_masks

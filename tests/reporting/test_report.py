@@ -48,3 +48,8 @@ def test_tensorboard_reads_each_step_once_after_a_resume(colour_run, colour_phot
     assert len(events.Scalars("train/learning_rate")) == 30
     assert (events.Images("inputs")[0].width, events.Images("inputs")[0].height) == (8 * 16, 16)
     assert [(node.name, *node.input) for node in events.Graph().node[:2]] == [("images",), ("conv1", "images")]
+
+
+def test_the_quantity_can_be_named_after_training(value_run, tmp_path):
+    page = torchcorn.report(value_run[0], tmp_path / "page.html", overrides=["data.quantity=Moisture (%)"])
+    assert "Moisture (%) from photos" in page.read_text(encoding="utf-8")

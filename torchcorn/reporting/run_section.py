@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from torchcorn.data.history import kept_pack
-from torchcorn.data.opening import DataSource
+from torchcorn.data.opening import DataSource, data_keys
 from torchcorn.data.samples import Samples, record_name
 from torchcorn.errors import InputError
 from torchcorn.evaluation.evaluate import examine
@@ -18,7 +19,7 @@ from torchcorn.evaluation.scores import Scores, headline, out_of_fold_scores, ou
 from torchcorn.evaluation.tables import Table, detail_table
 from torchcorn.exporting.loading import OpenModel, open_model
 from torchcorn.model.user_module import ModuleSource
-from torchcorn.recipe.files import dump_recipe
+from torchcorn.recipe.files import dump_recipe, load_recipe
 from torchcorn.reporting.pictures import bias_over_range, png_bytes, predicted_against_true
 from torchcorn.reporting.summary_text import summary_of, title_of
 from torchcorn.runs.card import ModelCard, RunInfo
@@ -63,6 +64,8 @@ def run_section(
         section |= _details(info.card, scores, verdicts)
     elif info.seen or not info.recipe.train.start_from:  # Version 0.1.0 scored what an earlier run had trained on.
         scores = next((row for row in reversed(log) if row["split"] == "test" and row["step"] == model.step), None)
+    named = load_recipe(info.recipe, [key for key in overrides if data_keys([key]) == {"quantity"}])
+    info = replace(info, recipe=named)
     return section | {
         "name": str(path),
         "title": title_of(info),

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from torchcorn.comparing.checks import Check, difference
@@ -17,7 +18,7 @@ from torchcorn.model.variables import Variable, variables_of
 from torchcorn.recipe.layer_rules import Weighted
 from torchcorn.recipe.layers import Dropout
 from torchcorn.runs.checkpoint import Checkpoint
-from torchcorn.training.state import TrainState, restore_state
+from torchcorn.training.state import TrainState, initial_checkpoint, restore_state
 from torchcorn.training.step import train_step
 
 TOLERANCE = 1e-9
@@ -89,13 +90,16 @@ def hold_against(
 
 def check_draws(tensorflow: Child, run: ShortRun) -> list[Check]:
     """Both sides share the initial weights and the masks, so those are held to TensorFlow's distributions instead."""
-    plan = run.start.info.plan
+    plan, recipe = run.start.info.plan, run.recipe
+    # Tying sums the draws in fours, so they are held to the distribution before that.
+    untied = structs.replace(recipe, model=structs.replace(recipe.model, tie_turns=False))
+    drawn = initial_checkpoint(structs.replace(run.start.info, recipe=untied)) if recipe != untied else run.start
     keeps = {placed.name: placed.layer.keep for placed in plan if isinstance(placed.layer, Dropout)}
     theirs = tensorflow.ask("draw", keeps=list(keeps.values()))
     initial, kept = {}, {}
     for placed in plan:
         if isinstance(placed.layer, Weighted) and placed.layer.std:
-            values = run.start.weights[f"{placed.name}.weight"].double().numpy() / placed.layer.std
+            values = drawn.weights[f"{placed.name}.weight"].double().numpy() / placed.layer.std
             # The squares of a normal truncated at 2 have a deviation under 1.
             chance = math.sqrt(1 / values.size + 1 / theirs["count"])
             deviations = abs(np.square(values).mean() - theirs["std"] ** 2) / chance
