@@ -19,7 +19,7 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 
 check-wheel: .venv/.installed-dev
-	$(BIN)/python tools/check_install.py wheel
+	OMP_NUM_THREADS=1 $(BIN)/python tools/check_install.py wheel
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
